@@ -1,0 +1,85 @@
+"""The arithmetic of batch sizes and learning rates, the same in the launcher and in a rank."""
+
+import math
+from typing import NamedTuple, Optional
+
+from hvdlaunch.errors import UsageError
+
+SCALINGS = ("linear", "sqrt", "none")
+
+
+class Batch(NamedTuple):
+    ranks: int
+    per_rank: Optional[int] = None
+    accumulate: int = 1
+
+    @property
+    def effective(self) -> Optional[int]:
+        return self.per_rank * self.accumulate * self.ranks if self.per_rank else None
+
+    def in_words(self) -> str:
+        ranks = "{} rank{}".format(self.ranks, "s" * (self.ranks != 1))
+        terms = f"{self.accumulate} accumulated x {ranks}" if self.accumulate > 1 else ranks
+        if self.per_rank is None:
+            return f"effective batch = the script's batch x {terms}"
+        return f"effective batch {self.effective} = {self.per_rank} per rank x {terms}"
+
+
+def resolve_batch(
+    ranks: int, per_rank: Optional[int], accumulate: Optional[int], effective: Optional[int]
+) -> Batch:
+    """Derive what a fixed effective batch leaves open: accumulation first, else the batch."""
+    if effective is None:
+        return Batch(ranks, per_rank, accumulate or 1)
+    given = Batch(ranks, per_rank, accumulate or 1)
+    if per_rank and accumulate:
+        if given.effective != effective:
+            raise UsageError(
+                f"--global-batch-size is {effective}, but {given.in_words()}",
+                "leave out --accumulate or --batch-size, so that it is derived",
+            )
+        return given
+    unit = ranks * (per_rank or given.accumulate)
+    times, left = divmod(effective, unit)
+    if left:
+        nearest = [str(unit * count) for count in (times, times + 1) if count]
+        terms = f"{ranks} ranks"
+        terms += f" x a batch of {per_rank}" if per_rank else ""
+        terms += f" x {accumulate} accumulated" if accumulate else ""
+        raise UsageError(
+            f"--global-batch-size {effective} is not a multiple of {unit} ({terms})",
+            "use " + " or ".join(nearest),
+        )
+    return Batch(ranks, per_rank, times) if per_rank else Batch(ranks, times, given.accumulate)
+
+
+class Scaling(NamedTuple):
+    """How a rate that was tuned for `base_batch` carries over to `batch`."""
+
+    batch: Batch
+    rule: str = "linear"
+    base_batch: Optional[int] = None
+    """Without one, the rate was tuned for a single rank's batch."""
+
+    @property
+    def growth(self) -> float:
+        if self.base_batch and self.batch.effective:
+            return self.batch.effective / self.base_batch
+        return float(self.batch.ranks * self.batch.accumulate)
+
+    @property
+    def factor(self) -> float:
+        return {"linear": self.growth, "sqrt": math.sqrt(self.growth), "none": 1.0}[self.rule]
+
+    def in_words(self, base: float, warmup_epochs: float = 0.0) -> str:
+        if self.rule == "none":
+            return f"learning rate {base:g}, not scaled"
+        tuned_for = self.base_batch or self.batch.per_rank
+        growth = f"{self.growth:g} times the base batch" + (f" of {tuned_for}" if tuned_for else "")
+        rule = "linear" if self.rule == "linear" else "square-root"
+        words = f"learning rate {base * self.factor:g} = {base:g} x {self.factor:g}"
+        words += f" ({rule} scaling for {growth})"
+        if warmup_epochs:
+            words += f", reached from {base:g} over {warmup_epochs:g} epoch"
+            words += "s" * (warmup_epochs != 1)
+        return words

@@ -1,0 +1,1 @@
+"""Install TensorFlow and build Horovod for one interpreter."""

@@ -1,0 +1,35 @@
+"""Wording that messages share, and making any text safe for a terminal."""
+
+import re
+import signal
+from typing import Iterable
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name or a path cannot steer the terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def count(number: int, noun: str) -> str:
+    return "{:,} {}{}".format(number, noun, "s" * (number != 1))
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A fix for a misspelt name."""
+    import difflib
+
+    known = sorted(known)
+    close = difflib.get_close_matches(word.lower().replace("-", "_"), known, 1)
+    return f"did you mean `{close[0]}`?" if close else "use one of: " + ", ".join(known)
+
+
+def ending(status: int) -> str:
+    """How a process ended, from a status that is negative for a signal."""
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        return "was killed by " + signal.Signals(-status).name
+    except ValueError:
+        return f"was killed by signal {-status}"
