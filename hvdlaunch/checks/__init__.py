@@ -1,0 +1,1 @@
+"""Pure functions from a plan and its hosts' facts to findings, each with its fix."""

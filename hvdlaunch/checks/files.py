@@ -1,0 +1,42 @@
+"""The working directory, the command and the data must be on every host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hvdlaunch.checks.finding import Finding
+from hvdlaunch.plan.model import LaunchPlan
+
+
+def check_files(plan: LaunchPlan) -> Iterator[Finding]:
+    command = plan.spec.command
+    for host in plan.hosts:
+        facts = host.facts
+        # The bundled example needs no files, so it makes do with the home directory.
+        if facts.workdir_problem and (command or host.spec.workdir):
+            which = host.spec.workdir or "that this was started in"
+            yield Finding(
+                host.name,
+                "workdir",
+                "error",
+                f"cannot enter the directory {which}: {facts.workdir_problem}",
+                "copy the project to that path, or name its place there with --workdir",
+            )
+            if "workdir" not in plan.spec.skip_check:
+                continue
+        if not facts.program_found:
+            yield Finding(
+                host.name,
+                "program",
+                "error",
+                f"`{command[0]}` is not an executable file, nor a program on the PATH",
+                "check its spelling and permissions; for a line of shell, use `sh -c LINE`",
+            )
+        for path in (path for path, found in facts.files.items() if not found):
+            yield Finding(
+                host.name,
+                "files",
+                "error",
+                f"cannot read {path}" + f" in {facts.workdir}" * (not path.startswith(("/", "~"))),
+                "check the path, or copy the file to that host",
+            )

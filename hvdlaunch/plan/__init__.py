@@ -1,0 +1,1 @@
+"""Pure functions from a `JobSpec` and `HostFacts` to ranks, devices and environments."""

@@ -1,0 +1,91 @@
+"""Each rank's environment: what is forwarded, what the user set, and what the plan owns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from hvdlaunch.errors import UsageError
+from hvdlaunch.plan.model import HostPlan, LaunchPlan, RankPlan
+from hvdlaunch.plan.placeholders import job_values, rank_values, variable
+from hvdlaunch.spec.model import JobSpec
+
+_PLACES = ("rank", "local_rank", "local_size", "cross_rank", "cross_size")
+OWNED = frozenset(
+    f"HOROVOD_{name.upper()}"
+    for name in (
+        *_PLACES,
+        *("size", "hostname", "controller", "cpu_operations", "elastic", "gloo_iface"),
+        *("gloo_rendezvous_addr", "gloo_rendezvous_port"),
+    )
+)
+_SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(^|_)(API)?KEY($|_)|(^|_)AUTH", re.I)
+# Ranks may reach hvd.init() minutes apart after a cold import from a shared disk. Dead hosts
+# are found by our own heartbeat, so this can be generous.
+_GLOO_TIMEOUT_SECONDS = 1800
+
+
+def looks_secret(name: str) -> bool:
+    return bool(_SECRET.search(name))
+
+
+def forwarded(environ: Mapping[str, str]) -> dict[str, str]:
+    """The launcher's variables that travel without being asked for."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if name.startswith(("NCCL_", "HOROVOD_", "TF_"))
+        and not (name in OWNED or name == "TF_CONFIG" or name.startswith("TF_VAR_"))
+        and not looks_secret(name)
+    }
+
+
+def check_variables(spec: JobSpec) -> None:
+    for name in sorted({name for host in spec.hosts for name in host.env} & OWNED):
+        raise UsageError(
+            f"{name} cannot be set with --env, because hvdlaunch sets it for each rank",
+            "use --interface" if name.endswith("IFACE") else "leave it out",
+        )
+
+
+def host_defaults(host: HostPlan) -> dict[str, str]:
+    """Variables that yield to any value the user or the host has set."""
+    defaults = {"PYTHONUNBUFFERED": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(_GLOO_TIMEOUT_SECONDS)}
+    if host.interface:
+        defaults["NCCL_SOCKET_IFNAME"] = "=" + host.interface
+    return defaults
+
+
+def host_environment(
+    plan: LaunchPlan, host: HostPlan, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """What all ranks of a host share. The agent adds the addresses that only it knows."""
+    spec = plan.spec
+    settings = job_values(plan) | {
+        "run_id": plan.run.id,
+        "device": plan.device,
+        "lr_scaling": plan.scaling.rule,
+        "base_batch_size": str(plan.scaling.base_batch or ""),
+        "checkpoints": "resume" if spec.resume else "fresh" if spec.fresh else "",
+        "given": ",".join(sorted(spec.given)),
+        "manifests": ",".join(spec.data | spec.eval_data),
+    }
+    return {
+        **forwarded(environ),
+        **host.spec.env,
+        **{variable(name): value for name, value in settings.items() if value},
+        "HOROVOD_CONTROLLER": "gloo",
+        "HOROVOD_CPU_OPERATIONS": "gloo",
+        "HOROVOD_SIZE": str(plan.size),
+        "HOROVOD_HOSTNAME": host.label,
+        "HOROVOD_GLOO_IFACE": host.interface or "",
+    }
+
+
+def rank_environment(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[str, str]:
+    shown = [rank] if plan.spec.isolate_gpus else host.ranks
+    return {
+        **{variable(name): value for name, value in rank_values(plan, host, rank).items()},
+        **{f"HOROVOD_{place.upper()}": str(getattr(rank, place)) for place in _PLACES},
+        "CUDA_VISIBLE_DEVICES": ",".join(other.gpu.uuid for other in shown if other.gpu),
+    }

@@ -1,0 +1,71 @@
+"""What a launch will do, before anything is started."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hvdlaunch.facts import Gpu, HostFacts
+from hvdlaunch.rates import Scaling
+from hvdlaunch.spec.model import HostSpec, JobSpec
+
+
+class RunIdentity(NamedTuple):
+    id: str
+    directory: str
+    """As the user gave it. If it is relative, each host has it under its working directory."""
+    attempt: int = 0
+    base_lr: float | None = None
+    base_batch_size: int | None = None
+    """What earlier attempts of this run stored."""
+
+
+class RankPlan(NamedTuple):
+    rank: int
+    host: str
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+    gpu: Gpu | None
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.host}" + (f" (GPU {self.gpu.index})" if self.gpu else "")
+
+
+@dataclass(frozen=True)
+class HostPlan:
+    spec: HostSpec
+    facts: HostFacts
+    label: str
+    """Stands for the host in Horovod's URLs."""
+    interface: str | None
+    run_dir: str
+    ranks: tuple[RankPlan, ...]
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    spec: JobSpec
+    run: RunIdentity
+    hosts: tuple[HostPlan, ...]
+    ranks: tuple[RankPlan, ...]
+    device: str
+    """gpu or cpu; auto only where no host was asked."""
+    scaling: Scaling
+    base_lr: float | None
+    notes: tuple[str, ...]
+    """Choices that were made for the user, to be said aloud."""
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def lr(self) -> float | None:
+        """Without the noise of binary fractions: 0.1 x 3 is 0.3."""
+        return float(f"{self.base_lr * self.scaling.factor:.12g}") if self.base_lr else None

@@ -1,0 +1,102 @@
+"""Choose the interface on which each host meets the others."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from hvdlaunch.errors import HostError
+from hvdlaunch.facts import HostFacts, Interface
+from hvdlaunch.ranges import fold
+from hvdlaunch.spec.model import HostSpec
+
+Dials = Mapping[str, Mapping[str, Mapping[str, str]]]
+"""By caller, callee and address: "ok", or why that connection failed."""
+
+_PRIVATE_TO_A_HOST = re.compile(r"docker|virbr|br-|lxcbr|lxdbr|cni|podman|vmnet|vboxnet")
+_PEERS_EACH = 32
+
+
+class Unconnected(HostError):
+    """Some host has no address at which all of its callers reached it."""
+
+
+def one_machine(facts: Mapping[str, HostFacts]) -> bool:
+    return len({known.network_id for known in facts.values()}) == 1
+
+
+def peers_of(names: Sequence[str], index: int) -> list[str]:
+    """Whom a host calls: everyone, or in a large job the next hosts around a ring."""
+    return [
+        names[(index + step) % len(names)] for step in range(1, min(len(names), _PEERS_EACH + 1))
+    ]
+
+
+def candidates(
+    hosts: Sequence[HostSpec], facts: Mapping[str, HostFacts]
+) -> dict[str, list[Interface]]:
+    """Each host's interfaces, the most promising first.
+
+    A network that many hosts share comes first, then the faster link, then the lower network
+    address, so that hosts with the same choice make the same choice.
+    """
+    local = one_machine(facts)
+    own = {name: known.interfaces for name, known in facts.items()}
+    networks = Counter(network for each in own.values() for network in {i.network for i in each})
+    holders = Counter(i.address for each in own.values() for i in each)
+
+    def promise(interface: Interface) -> tuple[bool, int, int, str]:
+        private = holders[interface.address] > 1 or bool(_PRIVATE_TO_A_HOST.match(interface.name))
+        return private, -networks[interface.network], -interface.speed, interface.network
+
+    found = {}
+    errors = []
+    for host in hosts:
+        if host.interface:
+            usable = [i for i in own[host.name] if i.name == host.interface]
+        else:
+            usable = [i for i in own[host.name] if i.address.startswith("127.") == local]
+        found[host.name] = sorted(usable, key=promise)
+        if not usable:
+            has = ", ".join(f"{i.name} ({i.address})" for i in own[host.name]) or "none"
+            errors.append(
+                HostError(
+                    f"{host.name}: no interface {host.interface or 'to other hosts'} that is up "
+                    f"and has an IPv4 address; it has {has}",
+                    "correct `interface`, or leave it out to have one found",
+                )
+            )
+    if errors:
+        raise HostError.combining(errors)
+    return found
+
+
+def choose(offered: Mapping[str, Sequence[Interface]], dials: Dials) -> dict[str, str]:
+    """For each host, the first interface on which every caller found that very host."""
+    chosen = {}
+    errors = []
+    for name, interfaces in offered.items():
+        calls = {caller: results[name] for caller, results in dials.items() if name in results}
+        failures = {
+            interface: {
+                caller: results.get(interface.address, "no answer")
+                for caller, results in calls.items()
+                if results.get(interface.address) != "ok"
+            }
+            for interface in interfaces
+        }
+        best = min(interfaces, key=lambda interface: len(failures[interface]))
+        chosen[name] = best.name
+        if failures[best]:
+            reasons = ", ".join(sorted(set(failures[best].values())))
+            errors.append(
+                HostError(
+                    f"{fold(failures[best])} cannot connect to {name} at {best.address} "
+                    f"({best.name}): {reasons}",
+                    f"let {name}'s firewall accept TCP on all ports from the job's other hosts",
+                )
+            )
+    if errors:
+        raise Unconnected.combining(errors)
+    return chosen

@@ -1,0 +1,1 @@
+"""Read what the user asked for into a frozen `JobSpec`."""

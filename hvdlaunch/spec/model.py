@@ -1,0 +1,159 @@
+"""What the user asked for. Every option is declared here, and nowhere else."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from hvdlaunch.rates import SCALINGS
+from hvdlaunch.spec import readers, values
+from hvdlaunch.spec.options import option, options_of
+from hvdlaunch.spec.readers import GpuChoice
+from hvdlaunch.spec.values import Value
+
+SPEC_FORMAT = 1
+MAX_RANKS_PER_HOST = 1024
+
+
+@dataclass(frozen=True)
+class HostSpec:
+    name: str
+    ranks: int | None = None
+    """None: one for each GPU."""
+
+    user: str | None = option(readers.user, "NAME", "Log in as this user.", flags=("--ssh-user",))
+    port: int | None = option(
+        values.integer(1, 65535), "N", "The SSH port.", flags=("--ssh-port", "-p")
+    )
+    key: str | None = option(
+        values.word, "FILE", "The SSH private key.", flags=("--ssh-identity-file", "-i")
+    )
+    python: str | None = option(values.word, "PATH", "The job's interpreter on each host.")
+    workdir: str | None = option(
+        values.word, "DIR", "The working directory on each host. [default: this one]"
+    )
+    activate: str | None = option(
+        values.word, "LINE", "Run this in a bash login shell first, as in 'module load cuda'."
+    )
+    env: dict[str, str] = option(
+        readers.variables,
+        "NAME[=VALUE]",
+        "Set a variable for the ranks, or forward it from here.",
+        flags=("--env", "-x"),
+        repeatable=True,
+    )
+    interface: str | None = option(
+        readers.interface,
+        "NAME",
+        "The network interface between hosts. [default: found by trial]",
+        flags=("--interface", "--network-interface"),
+    )
+    gpus: GpuChoice = option(
+        readers.gpus,
+        "LIST|N|free",
+        "Which GPUs of each host: a list such as 4-7, how many, or the free ones.",
+        default=GpuChoice(),
+    )
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this is the launcher's own machine and account, which needs no SSH."""
+        own = os.uname().nodename
+        names = ("localhost", "127.0.0.1", "::1", own.lower(), own.lower().partition(".")[0])
+        return self.name.lower() in names and not (self.user or self.port or self.key)
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    hosts: tuple[HostSpec, ...]
+    given: frozenset[str] = frozenset()
+    """The options below that the user set. The others yield to what a script asks for."""
+
+    command: tuple[str, ...] = option(readers.command, "", "What to run.", default=(), flags=())
+
+    ranks: int | None = option(
+        values.integer(1), "N", "Use only this many of the slots.", flags=("--ranks", "-np")
+    )
+    device: str = option(
+        values.choice("auto", "gpu", "cpu"),
+        "auto|gpu|cpu",
+        "auto: GPUs if any host has NVIDIA hardware.",
+        default="auto",
+    )
+    isolate_gpus: bool = option(
+        values.switch, None, "Show each rank only its own GPU.", default=False
+    )
+
+    batch_size: int | None = option(values.integer(1), "N", "Examples per rank and step.")
+    accumulate: int | None = option(values.integer(1), "N", "Steps per update of the weights.")
+    global_batch_size: int | None = option(
+        values.integer(1), "N", "Fix the effective batch, and derive the rest."
+    )
+    lr: float | None = option(values.positive, "RATE", "The rate that suits the base batch.")
+    base_batch_size: int | None = option(
+        values.integer(1), "N", "The batch that --lr was tuned for. [default: --batch-size]"
+    )
+    lr_scaling: str = option(
+        values.choice(*SCALINGS),
+        "|".join(SCALINGS),
+        "How the rate grows with the effective batch.",
+        default="linear",
+    )
+    warmup_epochs: float = option(
+        values.non_negative, "N", "Ramp from --lr to the scaled rate.", default=0.0
+    )
+
+    data: dict[str, str] = option(
+        readers.manifests,
+        "NAME=PATH",
+        "Cut a manifest into shards of equal length, as {data.NAME}.",
+        repeatable=True,
+    )
+    eval_data: dict[str, str] = option(
+        readers.manifests,
+        "NAME=PATH",
+        "Cut a manifest so that each row appears once.",
+        repeatable=True,
+    )
+    seed: int = option(values.integer(0), "N", "Seeds the order of the data.", default=0)
+
+    name: str | None = option(readers.run_name, "NAME", "The run's name. Use it again to resume.")
+    run_dir: str | None = option(
+        values.word, "DIR", "The run's folder. [default: .hvdlaunch/runs/NAME]"
+    )
+    resume: bool = option(
+        values.switch, None, "Continue from another run's checkpoints.", default=False
+    )
+    fresh: bool = option(
+        values.switch, None, "Start anew, leaving earlier checkpoints as they are.", default=False
+    )
+    grace: float = option(
+        values.non_negative, "SECONDS", "Time to checkpoint when drained.", default=120.0
+    )
+    connect_timeout: float = option(
+        values.positive, "SECONDS", "Time to log in to a host.", default=12.0
+    )
+    skip_check: dict[str, bool] = option(
+        readers.names, "NAME", "Go on although this check fails.", repeatable=True
+    )
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where the hosts and the other options come from."""
+
+    hosts: Value | None = option(
+        lambda value: value,
+        "LIST",
+        "[user@]host[:ranks], comma-separated; ranges as in gpu[01-04]:8. [default: this machine]",
+        flags=("--hosts", "-H"),
+    )
+    hostfile: str | None = option(
+        values.word, "FILE", "A file of hosts.", flags=("--hostfile", "-hostfile")
+    )
+    config: str | None = option(values.word, "FILE", "A YAML spec. [default: ./hvdlaunch.yaml]")
+
+
+SOURCE_OPTIONS = options_of(Sources)
+HOST_OPTIONS = options_of(HostSpec)
+JOB_OPTIONS = options_of(JobSpec)
