@@ -1,0 +1,3 @@
+from hvdlaunch.cli.main import main
+
+main()

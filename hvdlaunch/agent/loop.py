@@ -1,0 +1,57 @@
+"""The agent's event loop. asyncio would do, but importing it would double the agent's start."""
+
+import contextlib
+import heapq
+import itertools
+import os
+import selectors
+import signal
+import time
+from typing import Any, Callable, Dict, List, Tuple
+
+Callback = Callable[[], None]
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._selector = selectors.PollSelector()
+        self._timers: List[Tuple[float, int, Callback]] = []
+        self._order = itertools.count()
+        self._on_signal: Dict[int, Callback] = {}
+        self._signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup)
+        self.watch(self._signals, self._deliver_signals)
+        self._running = True
+
+    def watch(self, file: Any, callback: Callback, writing: bool = False) -> None:
+        event = selectors.EVENT_WRITE if writing else selectors.EVENT_READ
+        self.forget(file)
+        self._selector.register(file, event, callback)
+
+    def forget(self, file: Any) -> None:
+        with contextlib.suppress(KeyError, ValueError):
+            self._selector.unregister(file)
+
+    def later(self, seconds: float, callback: Callback) -> None:
+        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), callback))
+
+    def on_signal(self, number: int, callback: Callback) -> None:
+        self._on_signal[number] = callback
+        signal.signal(number, lambda *_: None)
+
+    def stop(self) -> None:
+        self._running = False
+
+    def run(self) -> None:
+        while self._running:
+            timeout = max(0.0, self._timers[0][0] - time.monotonic()) if self._timers else None
+            for key, _ in self._selector.select(timeout):
+                if self._selector.get_map().get(key.fd) is key:  # unless a callback forgot it
+                    key.data()
+            while self._timers and self._timers[0][0] <= time.monotonic():
+                heapq.heappop(self._timers)[2]()
+
+    def _deliver_signals(self) -> None:
+        for number in set(os.read(self._signals, 4096)) & self._on_signal.keys():
+            self._on_signal[number]()

@@ -1,0 +1,127 @@
+"""Obey the launcher's messages. When it goes away or falls silent, abort the ranks and leave."""
+
+import functools
+import os
+import signal
+import threading
+import traceback
+from typing import Any, Callable, Dict, Optional
+
+from hvdlaunch import wire
+from hvdlaunch.agent import children, facts, peers, processes
+from hvdlaunch.agent.loop import Loop
+from hvdlaunch.agent.outbox import Outbox
+from hvdlaunch.agent.ranks import KILL_SECONDS, Ranks
+from hvdlaunch.errors import EXIT_UNAVAILABLE
+from hvdlaunch.wire import Message
+
+_SHARDING_SECONDS = 3600
+
+
+def _shard(request: Message) -> Any:
+    return children.call("hvdlaunch.agent.sharding", "sharding", request, _SHARDING_SECONDS)
+
+
+# Questions that may take a while, each answered on a thread of its own.
+_QUESTIONS: Dict[str, Callable[[Message], Any]] = {
+    "facts": facts.gather,
+    "dial": peers.dial,
+    "shard": _shard,
+}
+
+
+class Agent:
+    def __init__(self, text: bool) -> None:
+        self._loop = Loop()
+        self._outbox = Outbox(1, text)
+        self._decoder = wire.Decoder()
+        self._ranks: Optional[Ranks] = None
+        self._greeter: Optional[peers.Greeter] = None
+        self._silent_beats = 0
+        self._leaving = False
+
+    def run(self) -> None:
+        processes.adopt_orphans()
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            notice = {"type": "signal", "signal": int(number)}
+            self._loop.on_signal(number, functools.partial(self._outbox.send, notice))
+        for number in (signal.SIGINT, signal.SIGHUP):
+            self._loop.on_signal(number, self._leave)
+        self._loop.watch(0, self._read)
+        self._beat()
+        self._loop.run()
+
+    def _beat(self) -> None:
+        self._outbox.send({"type": "beat"})
+        self._silent_beats += 1
+        if self._silent_beats > wire.SILENT_BEATS:
+            self._leave()
+        else:
+            self._loop.later(wire.HEARTBEAT_SECONDS, self._beat)
+
+    def _leave(self) -> None:
+        self._leaving = True
+        self._loop.forget(0)
+        if self._ranks:
+            self._ranks.abort()
+        self._loop.later(KILL_SECONDS + 0.5 if self._ranks else 0, self._loop.stop)
+
+    def _on_end(self) -> None:
+        self._ranks = None
+        if self._leaving:
+            self._loop.stop()
+
+    def _read(self) -> None:
+        try:
+            data = os.read(0, 1 << 16)
+        except OSError:
+            data = b""
+        self._silent_beats = 0
+        for message in self._decoder.feed(data):
+            self._obey(message)
+        if not data:
+            self._leave()
+
+    def _obey(self, message: Message) -> None:
+        kind = message["type"]
+        if kind in _QUESTIONS:
+            threading.Thread(target=self._answer, args=(message,), daemon=True).start()
+        elif kind == "greet":
+            self._greeter = peers.Greeter(self._loop, message["greeting"])
+            self._outbox.send({"type": "reply", "result": self._greeter.port})
+        elif kind == "stop greeting" and self._greeter:
+            self._greeter.close()
+        elif kind == "start":
+            self._ranks = Ranks(self._loop, self._outbox, message, self._on_end)
+        elif self._ranks is None:
+            return
+        elif kind == "abort":
+            self._ranks.abort()
+        elif kind == "drain":
+            self._ranks.drain()
+        elif kind == "value":
+            self._ranks.rendezvous.on_value(message)
+        elif kind == "deleted":
+            self._ranks.rendezvous.on_deleted(message)
+
+    def _answer(self, question: Message) -> None:
+        try:
+            reply = children.reply_to(_QUESTIONS[question["type"]], question)
+        except Exception:
+            failure = "the agent failed:\n" + traceback.format_exc()
+            reply = {"error": failure, "fix": None, "status": EXIT_UNAVAILABLE}
+        self._outbox.send({"type": "reply", **reply})
+
+
+def main(text: bool) -> None:
+    status = 1
+    try:
+        Agent(text).run()
+        status = 0
+    except OSError as error:
+        os.write(2, os.fsencode(f"{error}\n"))
+    except Exception:
+        traceback.print_exc()
+    finally:
+        processes.kill_descendants()
+        os._exit(status)  # A thread may be stuck on a dead mount.

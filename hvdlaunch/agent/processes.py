@@ -1,0 +1,70 @@
+"""Keep hold of every descendant of this process, and kill them all."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+from typing import Dict, List
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def adopt_orphans() -> None:
+    """From now on a descendant cannot escape by daemonising: it becomes our child."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def descendants(root: int) -> List[int]:
+    children: Dict[int, List[int]] = {}
+    for entry in os.listdir("/proc") if sys.platform == "linux" else []:
+        if entry.isdigit():
+            with contextlib.suppress(OSError, IndexError), open(
+                f"/proc/{entry}/stat", "rb"
+            ) as file:
+                parent = int(file.read().rpartition(b")")[2].split()[1])
+                children.setdefault(parent, []).append(int(entry))
+    found = [root]
+    for pid in found:
+        found += children.pop(pid, [])
+    return found[1:]
+
+
+def has_children() -> bool:
+    """Reap the children that have ended, and tell whether any is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def send_signal(pid: int, number: int) -> None:
+    """Signal a process, or with a negative `pid` a group, that may have ended already."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_descendants(patience: float = 0.0) -> None:
+    """Give descendants `patience` seconds to end by themselves, then kill what is left.
+
+    A process that is stuck in the kernel dies when it gets out. It is not waited for.
+    """
+    start = time.monotonic()
+    while has_children() and time.monotonic() - start < patience + 2:
+        if time.monotonic() - start >= patience:
+            for pid in descendants(os.getpid()):
+                send_signal(pid, signal.SIGKILL)
+        time.sleep(0.005)

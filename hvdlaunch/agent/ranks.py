@@ -1,0 +1,188 @@
+"""One attempt's ranks on this host, from their start until none of their processes is left."""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Callable, Dict, List, Set, Tuple
+
+from hvdlaunch import wire
+from hvdlaunch.agent import processes
+from hvdlaunch.agent.children import BUNDLE, module_command
+from hvdlaunch.agent.lines import Lines
+from hvdlaunch.agent.loop import Loop
+from hvdlaunch.agent.outbox import Outbox, write_all
+from hvdlaunch.agent.rendezvous import Rendezvous
+from hvdlaunch.agent.reports import Reports
+from hvdlaunch.wire import Message, from_native
+
+KILL_SECONDS = 2.0
+_READ_BYTES = 1 << 16
+
+
+class Ranks:
+    def __init__(
+        self, loop: Loop, outbox: Outbox, order: Message, on_end: Callable[[], None]
+    ) -> None:
+        self._loop = loop
+        self._outbox = outbox
+        self._on_end = on_end
+        self._running: Set[int] = {rank["rank"] for rank in order["ranks"]}
+        self._spared: Set[int] = set()  # from SIGTERM: they had it, or are on their way out
+        self._streams: Dict[int, Tuple[int, int, Lines]] = {}
+        self._draining = False
+        self._ended = False
+
+        # A socket's path is limited to about 100 bytes, which a scheduler's TMPDIR can exceed.
+        base = tempfile.gettempdir()
+        self._scratch = tempfile.mkdtemp(
+            prefix="hvdlaunch-", dir=base if len(base) < 60 else "/tmp"
+        )
+        address = os.path.join(self._scratch, "hook")
+        self._reports = Reports(loop, address, self._on_report)
+        self.rendezvous = Rendezvous(loop, outbox.send)
+        env = _environment(order)
+        env.update(self.rendezvous.environment(), HVDLAUNCH_SOCKET=from_native(address))
+
+        ranks = [{**rank, "pipes": self._open_pipes(rank["rank"])} for rank in order["ranks"]]
+        pipes = [fd for rank in ranks for fd in rank["pipes"]]
+        (keeper_in, self._orders), (self._news, keeper_out) = os.pipe(), os.pipe()
+        self._keeper = subprocess.Popen(
+            module_command("hvdlaunch.agent.keeper"),
+            stdin=keeper_in,
+            stdout=keeper_out,
+            pass_fds=pipes,
+            start_new_session=True,
+        )
+        for fd in [keeper_in, keeper_out, *pipes]:
+            os.close(fd)
+        self._decoder = wire.Decoder()
+        loop.watch(self._news, self._hear_keeper)
+        self._order(
+            {"type": "spawn", "ranks": ranks, "env": env, "scratch": from_native(self._scratch)}
+        )
+        self._tick()
+
+    def abort(self) -> None:
+        """No checkpoint: a rank that would answer SIGTERM with one is killed outright."""
+        self._reports.catch_up()
+        self._signal(self._reports.can_checkpoint() - self._spared, signal.SIGKILL)
+        self._terminate(self._running)
+        self._loop.later(KILL_SECONDS, lambda: self._signal(self._running, signal.SIGKILL))
+
+    def drain(self) -> None:
+        """The launcher follows this with an abort when the grace period is over."""
+        self._reports.catch_up()
+        self._draining = True
+        self._reports.ask_to_drain()
+        self._terminate(self._running - self._reports.can_checkpoint())
+
+    def _terminate(self, ranks: Set[int]) -> None:
+        self._signal(ranks - self._spared, signal.SIGTERM)
+        self._spared |= ranks
+
+    def _signal(self, ranks: Set[int], number: int) -> None:
+        if ranks:
+            self._order({"type": "signal", "ranks": sorted(ranks), "signal": int(number)})
+
+    def _order(self, message: Message) -> None:
+        if not self._ended:
+            with contextlib.suppress(BrokenPipeError):
+                write_all(self._orders, wire.encode(message))
+
+    def _on_report(self, report: Message) -> None:
+        if report["type"] in ("leaving", "exception"):
+            self._spared.add(report["rank"])  # SIGTERM would hide its own exit status.
+        elif report["type"] == "checkpointing" and self._draining:
+            self._reports.ask_to_drain()
+            self._terminate({report["rank"]} - self._reports.can_checkpoint())
+        self._outbox.send({**report, "type": "report", "event": report["type"]})
+
+    def _hear_keeper(self) -> None:
+        data = os.read(self._news, _READ_BYTES)
+        for message in self._decoder.feed(data):
+            if message["type"] == "exit":
+                self._reports.catch_up()
+                self._running.discard(message["rank"])
+            self._outbox.send(message)
+        if not data:
+            self._end()
+
+    def _end(self) -> None:
+        self._ended = True
+        self._loop.forget(self._news)
+        os.close(self._news)
+        os.close(self._orders)
+        self._keeper.wait()
+        processes.kill_descendants()  # There are some only if the keeper was killed.
+        for rank in sorted(self._running):
+            status = -signal.SIGKILL
+            self._outbox.send({"type": "exit", "rank": rank, "status": status, "signalled": False})
+        for fd in list(self._streams):
+            for _ in range(64):  # Bounded, as a process beyond our reach may hold the pipe.
+                if fd in self._streams:
+                    self._pump(fd)
+            if fd in self._streams:
+                self._close_stream(fd)
+        self._reports.close()
+        self.rendezvous.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._outbox.spool({"type": "ended"})
+        self._on_end()
+
+    def _open_pipes(self, rank: int) -> List[int]:
+        ends = []
+        for stream in (1, 2):
+            ours, theirs = os.pipe()
+            os.set_blocking(ours, False)
+            self._streams[ours] = rank, stream, Lines(time.monotonic())
+            self._loop.watch(ours, functools.partial(self._pump, ours))
+            ends.append(theirs)
+        return ends
+
+    def _pump(self, fd: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(fd, _READ_BYTES)
+            if data:
+                self._emit(fd, self._streams[fd][2].feed(data, time.monotonic()))
+            else:
+                self._close_stream(fd)
+
+    def _close_stream(self, fd: int) -> None:
+        self._emit(fd, self._streams[fd][2].finish())
+        del self._streams[fd]
+        self._loop.forget(fd)
+        os.close(fd)
+
+    def _tick(self) -> None:
+        for fd, (_, _, lines) in self._streams.items():
+            self._emit(fd, lines.tick(time.monotonic()))
+        if not self._ended:
+            self._loop.later(1.0, self._tick)
+
+    def _emit(self, fd: int, lines: bytes) -> None:
+        if lines:
+            rank, stream, _ = self._streams[fd]
+            self._outbox.spool({"type": "output", "rank": rank, "stream": stream, "blob": lines})
+
+
+def _environment(order: Message) -> Dict[str, str]:
+    """This host's environment, without what an enclosing job left in it, under the plan's."""
+    env: Dict[str, str] = dict(order["defaults"])
+    for name, value in os.environ.items():
+        if name not in order["unset"] and not name.startswith("HVDLAUNCH_"):
+            env[from_native(name)] = from_native(value)
+    env.update(order["env"])
+    env["PWD"] = from_native(os.getcwd())
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [from_native(BUNDLE), env.get("PYTHONPATH")]))
+    # So that `python` inside a shell script is the job's interpreter too.
+    programs = from_native(os.path.dirname(sys.executable))
+    path = env.get("PATH", os.defpath)
+    if programs not in path.split(os.pathsep):
+        env["PATH"] = programs + os.pathsep + path
+    return env

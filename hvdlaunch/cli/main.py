@@ -1,0 +1,68 @@
+"""The `hvdlaunch` program: finds the command, and shows errors without a traceback."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import os
+import sys
+
+import click
+
+from hvdlaunch import __version__
+from hvdlaunch.errors import EXIT_INTERRUPTED, LaunchError
+from hvdlaunch.text import printable
+
+# A command's module is imported only to run it, which keeps --help quick.
+COMMANDS = {
+    "train": "Run a job.",
+    "plan": "Show what train would do, without starting a rank.",
+    "setup": "Install TensorFlow and build Horovod.",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"hvdlaunch.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, prog_name="hvdlaunch")
+def program() -> None:
+    """Distributed TensorFlow training on Horovod: on this machine, over SSH, or in Slurm."""
+
+
+def main() -> None:
+    _occupy_standard_streams()
+    try:
+        status = program.main(prog_name="hvdlaunch", standalone_mode=False)
+    except LaunchError as error:
+        click.echo(printable(f"error: {error}"), err=True)
+        status = error.status
+    except click.ClickException as error:
+        shown = io.StringIO()
+        error.show(shown)
+        click.echo(printable(shown.getvalue()), err=True, nl=False)
+        status = error.exit_code
+    except click.Abort:
+        status = EXIT_INTERRUPTED
+    sys.exit(status or 0)
+
+
+def _occupy_standard_streams() -> None:
+    """If one was closed, the next file or socket would take its number and get its output."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)

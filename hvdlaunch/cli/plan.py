@@ -1,0 +1,45 @@
+"""`hvdlaunch plan`"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+
+from hvdlaunch.checks.preflight import enforce, preflight
+from hvdlaunch.cli.flags import ALL_OPTIONS, ENDS_AT_THE_COMMAND, given, with_flags
+from hvdlaunch.plan import describe
+from hvdlaunch.plan.build import make_plan
+from hvdlaunch.spec.load import load_spec
+from hvdlaunch.supervisor.rundir import RunDirectory
+from hvdlaunch.text import printable
+
+
+@with_flags(ALL_OPTIONS)
+@click.command("plan", context_settings=ENDS_AT_THE_COMMAND)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@click.option(
+    "--offline", is_flag=True, help="Contact no host. Each then needs its count of ranks."
+)
+@click.argument("words", nargs=-1, metavar="[--] [COMMAND]...")
+def command(words: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) -> None:
+    """Show the ranks, devices, arithmetic and commands that train would use. Starts no rank."""
+    spec = load_spec(given(flags), words)
+    run = RunDirectory(spec).identity
+    if offline:
+        plan = make_plan(spec, run)
+    else:
+        from hvdlaunch.supervisor.cluster import Cluster
+        from hvdlaunch.supervisor.job import prepare
+
+        with Cluster() as cluster:
+            plan = prepare(cluster, spec, run)
+    if as_json:
+        click.echo(json.dumps(describe.as_json(plan)))
+    else:
+        click.echo("\n".join([*map(printable, describe.summary(plan)), "", *describe.table(plan)]))
+    if not offline:
+        findings = preflight(plan)
+        for warning in enforce(findings, {*spec.skip_check, *(each.check for each in findings)}):
+            click.echo(printable("warning: " + warning), err=True)

@@ -1,0 +1,62 @@
+"""`hvdlaunch setup`"""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+
+import click
+
+from hvdlaunch.errors import LaunchError
+from hvdlaunch.spec import values
+from hvdlaunch.spec.model import HostSpec, JobSpec
+from hvdlaunch.stack.install import DEFAULT_TENSORFLOW, install
+from hvdlaunch.stack.steps import Steps
+from hvdlaunch.stack.target import Target
+from hvdlaunch.supervisor.console import Console
+from hvdlaunch.supervisor.job import train
+
+_version = values.matching(r"\d+\.\d+(\.\d+)?", "a version", "write it as in 2.15")
+
+
+@click.command("setup")
+@click.option("--python", metavar="PATH", help="Set up this interpreter's environment instead.")
+@click.option(
+    "--tensorflow",
+    metavar="VERSION",
+    default=DEFAULT_TENSORFLOW,
+    show_default=True,
+    help="The TensorFlow to install where there is none.",
+)
+def command(python: str | None, tensorflow: str) -> None:
+    """Give this environment TensorFlow and a Horovod built for it, and prove that they work."""
+    version = _version(values.Value(tensorflow, "--tensorflow"))
+    console = Console()
+    try:
+        steps = Steps(console.say)
+        target = Target(os.path.expanduser(python or sys.executable), steps)
+        console.say(f"setting up {target.python}; the log is {steps.log}")
+        install(target, steps, version)
+        _prove(target, console)
+        versions = map(target.version_of, ("tensorflow", "horovod"))
+        console.say("ready: TensorFlow {}, Horovod {}".format(*versions))
+    finally:
+        console.flush()
+
+
+def _prove(target: Target, console: Console) -> None:
+    console.say("trying an allreduce on 2 ranks")
+    with tempfile.TemporaryDirectory(prefix="hvdlaunch-proof-") as folder:
+        host = HostSpec(
+            "localhost", 2, python=target.python, workdir=folder, env={"TF_CPP_MIN_LOG_LEVEL": "2"}
+        )
+        command = ("python", "-m", "hvdlaunch.runtime.proof")
+        outcome = train(
+            JobSpec((host,), command=command, device="cpu", run_dir=folder), console, quiet=True
+        )
+    if outcome.status:
+        raise LaunchError(
+            "Horovod is installed, but does not work: " + outcome.report.partition("\n  log:")[0],
+            "mend the cause above, or run `hvdlaunch setup` in a new environment",
+        )

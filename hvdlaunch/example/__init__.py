@@ -1,0 +1,1 @@
+"""The bundled example, which travels to the hosts with the agent."""

@@ -1,0 +1,55 @@
+"""Act on a module right after the script imports it, without importing it ourselves."""
+
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, Callable, Dict, List, Optional
+
+Action = Callable[[Any], None]
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.actions: Dict[str, List[Action]] = {}
+        self._finding: List[str] = []
+
+    def find_spec(
+        self, name: str, path: object = None, target: object = None
+    ) -> Optional[ModuleSpec]:
+        if name not in self.actions or name in self._finding:
+            return None
+        self._finding.append(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._finding.remove(name)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, self.actions[name])  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, actions: List[Action]) -> None:
+        self._loader = loader
+        self._actions = actions
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._loader.exec_module(module)
+        for action in self._actions:
+            action(module)
+
+
+_finder = _Finder()
+
+
+def after_import(name: str, action: Action) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+        return
+    if _finder not in sys.meta_path:
+        sys.meta_path = [_finder, *sys.meta_path]
+    _finder.actions.setdefault(name, []).append(action)

@@ -1,0 +1,182 @@
+"""Run a plan's ranks once, until none of their processes is left, and return what happened."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from hvdlaunch.checks.ownership import Ownership
+from hvdlaunch.errors import LaunchError
+from hvdlaunch.plan import environment
+from hvdlaunch.plan.commands import rank_commands
+from hvdlaunch.plan.model import HostPlan, LaunchPlan
+from hvdlaunch.supervisor import store
+from hvdlaunch.supervisor.cluster import SIGNAL_STATUSES, Cluster
+from hvdlaunch.supervisor.console import Console
+from hvdlaunch.supervisor.events import Event
+from hvdlaunch.wire import Message
+
+_ABORT_SECONDS = 5.0
+# A thread that is not a daemon can keep a rank alive for ever after its script has failed.
+_EXIT_AFTER_EXCEPTION_SECONDS = 5.0
+
+
+class Attempt:
+    def __init__(
+        self,
+        cluster: Cluster,
+        plan: LaunchPlan,
+        console: Console,
+        on_event: Callable[[Event], None],
+    ) -> None:
+        self._cluster = cluster
+        self._plan = plan
+        self._console = console
+        self._on_event = on_event
+        self._store = store.Store()
+        self._ownership = Ownership(plan)
+        self._events: list[Event] = []
+        self._hosts = {host.name for host in plan.hosts}  # that have not ended
+        self._running = set(range(plan.size))
+        self._joining: set[int] = set()
+        self._pids: set[tuple[int, int]] = set()  # each rank's own, and the one that runs Horovod
+        self._phase = "running"  # then perhaps draining, then perhaps aborting
+        self._deadline: float | None = None
+
+    def run(self) -> list[Event]:
+        for host in self._plan.hosts:
+            self._cluster.send(host.name, self._start_order(host))
+        while self._hosts:
+            self._handle(*self._cluster.receive(self._deadline))
+        if self._phase == "running":
+            self._judge_options(None)
+        return self._events
+
+    def _start_order(self, host: HostPlan) -> Message:
+        plan = self._plan
+        ranks = [
+            {
+                "rank": rank.rank,
+                "command": command,
+                "env": environment.rank_environment(plan, host, rank),
+            }
+            for rank, command in rank_commands(plan, host)
+        ]
+        return {
+            "type": "start",
+            "ranks": ranks,
+            "defaults": environment.host_defaults(host),
+            "unset": sorted(environment.OWNED | {"TF_CONFIG"}),
+            "env": environment.host_environment(plan, host, os.environ),
+        }
+
+    def _handle(self, host: str, message: Message) -> None:
+        kind = message["type"]
+        if kind in store.REQUESTS:
+            for name, reply in self._store.handle(host, message):
+                self._cluster.send(name, reply)
+            rank = store.joining_rank(message)
+            if rank is not None and rank not in self._joining:
+                self._joining.add(rank)
+                self._record("joining", host, {"rank": rank})
+                self._check_absence()
+        elif kind == "report":
+            self._on_report(self._record(message.pop("event"), host, message))
+        elif kind == "started":
+            self._pids.add((message["rank"], message["pid"]))
+            self._record(kind, host, message)
+        elif kind == "exit":
+            self._on_exit(self._record(kind, host, message))
+        elif kind == "signal":
+            self._on_signal(host, message["signal"])
+        elif kind == "timeout":
+            self._on_deadline()
+        elif kind in ("ended", "lost") and host in self._hosts:
+            self._hosts.remove(host)
+            if kind == "lost":
+                self._record(kind, host, message)
+                self._abort()
+
+    def _record(self, kind: str, host: str, fields: Message) -> Event:
+        detail = {name: value for name, value in fields.items() if name not in ("type", "rank")}
+        event = Event(kind, time.time(), host, fields.get("rank"), detail)
+        self._events.append(event)
+        self._on_event(event)
+        return event
+
+    def _on_report(self, event: Event) -> None:
+        if event.kind == "joined":
+            self._pids.add((event.rank or 0, event.detail["pid"]))
+        elif event.kind == "applied":
+            self._ownership.note_applied(event.detail["options"])
+        elif event.kind == "training" and self._phase == "running":
+            self._judge_options(event.detail["rate"])
+        elif event.kind == "exception" and (event.rank, event.detail["pid"]) in self._pids:
+            self._deadline = self._deadline or time.monotonic() + _EXIT_AFTER_EXCEPTION_SECONDS
+
+    def _judge_options(self, rate: float | None) -> None:
+        try:
+            for warning in self._ownership.judge(rate):
+                self._console.warn(warning)
+        except LaunchError as error:
+            self._record("refused", "", {"message": error.message, "fix": error.fix})
+            self._abort()
+
+    def _on_exit(self, event: Event) -> None:
+        self._running.discard(event.rank)
+        if self._phase == "running" and event.detail["status"]:
+            self._abort()
+        self._check_absence()
+
+    def _check_absence(self) -> None:
+        """Ranks that are in hvd.init() would wait for ever for one that has ended without it."""
+        if self._phase == "running" and self._joining and len(self._running) < self._plan.size:
+            for rank in sorted(set(range(self._plan.size)) - self._running - self._joining)[:1]:
+                self._record("absent", self._plan.ranks[rank].host, {"rank": rank})
+                self._abort()
+
+    def _on_signal(self, host: str, number: int) -> None:
+        """A scheduler signals the agents too, so a repeated request to drain changes nothing."""
+        cause = signal.Signals(number).name + (f" on {host}" if host else "")
+        drains = number in (signal.SIGTERM, signal.SIGUSR1)
+        if self._phase == "running":
+            self._record(
+                "stop", host, {"cause": cause, "status": SIGNAL_STATUSES[number], "drain": drains}
+            )
+            if drains:
+                self._drain(cause)
+            else:
+                self._abort()
+        elif not drains and self._phase == "draining":
+            self._record(
+                "stop", host, {"cause": cause, "status": SIGNAL_STATUSES[number], "drain": False}
+            )
+            self._abort()
+        elif not drains:
+            self._hosts.clear()  # Closing the connections aborts whatever is left.
+
+    def _on_deadline(self) -> None:
+        if self._phase == "draining":
+            self._console.warn(f"the grace period of {self._plan.spec.grace:g} s is over")
+        if self._phase != "aborting":
+            self._abort()
+            return
+        # A host whose ranks have all ended is only sending their last output. Others are let go.
+        self._deadline = None
+        self._hosts -= {self._plan.ranks[rank].host for rank in self._running}
+
+    def _drain(self, cause: str) -> None:
+        grace = self._plan.spec.grace
+        self._console.say(f"{cause}: stopping; ranks have {grace:g} s to save a checkpoint")
+        self._enter("draining", "drain", grace)
+
+    def _abort(self) -> None:
+        if self._phase != "aborting":
+            self._enter("aborting", "abort", _ABORT_SECONDS)
+
+    def _enter(self, phase: str, order: str, seconds: float) -> None:
+        self._phase, self._deadline = phase, time.monotonic() + seconds
+        for name in self._hosts:
+            self._cluster.send(name, {"type": order})

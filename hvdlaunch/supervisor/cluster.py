@@ -1,0 +1,165 @@
+"""The connections to all hosts, which last across attempts, and questions put to all at once."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from hvdlaunch import wire
+from hvdlaunch.errors import (
+    EXIT_DRAINED,
+    EXIT_INTERRUPTED,
+    EXIT_TERMINATED,
+    HostError,
+    LaunchError,
+    UsageError,
+)
+from hvdlaunch.ranges import fold
+from hvdlaunch.spec.model import HostSpec
+from hvdlaunch.supervisor.link import Inbox, Link
+from hvdlaunch.wire import Message
+
+SIGNAL_STATUSES: dict[int, int] = {
+    signal.SIGINT: EXIT_INTERRUPTED,
+    signal.SIGHUP: 128 + signal.SIGHUP,
+    signal.SIGTERM: EXIT_TERMINATED,
+    signal.SIGUSR1: EXIT_DRAINED,
+}
+_CLOSING_SECONDS = 3.0
+
+
+class Interrupted(LaunchError):
+    """A signal came before any rank was started."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"stopped by {signal.Signals(number).name} before any rank was started")
+        self.status = SIGNAL_STATUSES[number]
+
+
+def folded(problems: Mapping[str, tuple[str, str | None]], kind: type[LaunchError]) -> LaunchError:
+    """One error for many hosts, in which equal problems are said once."""
+    hosts: dict[tuple[str, str | None], list[str]] = {}
+    for name, problem in sorted(problems.items()):
+        hosts.setdefault(problem, []).append(name)
+    return kind.combining(
+        LaunchError(f"{fold(names)}: {reason}", fix and fix.replace("HOST", names[0]))
+        for (reason, fix), names in hosts.items()
+    )
+
+
+class Cluster:
+    """While it is open, the launcher's signals arrive as messages."""
+
+    def __init__(self) -> None:
+        self.on_output: Callable[[Message], None] = lambda message: None
+        self._inbox: Inbox = queue.SimpleQueue()
+        self._links: dict[str, Link] = {}
+        self._closed = threading.Event()
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Cluster:
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNAL_STATUSES:
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    self._handlers[number] = signal.signal(number, self._on_signal)
+        with contextlib.suppress(ValueError, OSError):  # Each host takes a few descriptors.
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+        threading.Thread(target=self._beat, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self.release(list(self._links))
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def connect(self, hosts: Sequence[HostSpec], seconds: float) -> None:
+        """Start an agent on every host, or raise one error that names all that failed."""
+        for host in hosts:
+            self._links[host.name] = Link(host, seconds, self._inbox, lambda m: self.on_output(m))
+        starting = {host.name for host in hosts}
+        logging_in = set(starting)
+        problems: dict[str, tuple[str, str | None]] = {}
+        # Links time out by themselves, but for a name look-up, which nothing can interrupt.
+        deadline = time.monotonic() + seconds + 1
+        while logging_in or (starting and not problems):
+            name, message = self._receive_unless_signalled(deadline if logging_in else None)
+            if message["type"] == "timeout":
+                problem = f"no answer within {seconds:g} s", "check that `ssh HOST true` returns"
+                problems.update(dict.fromkeys(logging_in, problem))
+                break
+            logging_in.discard(name)
+            if message["type"] != "login":
+                starting.discard(name)
+            if message["type"] == "lost":
+                problems[name] = message["reason"], message["fix"]
+        if problems:
+            raise folded(problems, HostError)
+
+    def ask(self, questions: Mapping[str, Message], seconds: float | None = None) -> dict[str, Any]:
+        """Each host's answer to its question, or one error for all that had none."""
+        for name, question in questions.items():
+            self.send(name, question)
+        deadline = None if seconds is None else time.monotonic() + seconds
+        answers: dict[str, Any] = {}
+        problems: dict[str, tuple[str, str | None]] = {}
+        kind: type[LaunchError] = UsageError
+        while waiting := questions.keys() - answers.keys() - problems.keys():
+            name, message = self._receive_unless_signalled(deadline)
+            if message["type"] == "timeout":
+                problem = (
+                    f"its agent gave no answer within {seconds:g} s",
+                    "check its disks and mounts",
+                )
+                raise folded(problems | dict.fromkeys(waiting, problem), HostError)
+            if message["type"] == "lost":
+                raise folded({name: (message["reason"], message["fix"])}, HostError)
+            if "error" in message:
+                problems[name] = message["error"], message["fix"]
+                kind = kind if message["status"] == UsageError.status else HostError
+            elif message["type"] == "reply":
+                answers[name] = message["result"]
+        if problems:
+            raise folded(problems, kind)
+        return {name: answers[name] for name in questions}
+
+    def send(self, name: str, message: Message) -> None:
+        if name in self._links:
+            self._links[name].send(message)
+
+    def receive(self, deadline: float | None) -> tuple[str, Message]:
+        """The next message and its host, or a `timeout` message at the deadline."""
+        try:
+            seconds = None if deadline is None else max(0.0, deadline - time.monotonic())
+            return self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return "", {"type": "timeout"}
+
+    def release(self, names: Iterable[str]) -> None:
+        links = [self._links.pop(name) for name in names]
+        for link in links:
+            link.hang_up()
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for link in links:
+            link.close(deadline - time.monotonic())
+
+    def _receive_unless_signalled(self, deadline: float | None) -> tuple[str, Message]:
+        name, message = self.receive(deadline)
+        if message["type"] == "signal":
+            raise Interrupted(message["signal"])
+        return name, message
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._inbox.put(("", {"type": "signal", "signal": number}))
+
+    def _beat(self) -> None:
+        while not self._closed.wait(wire.HEARTBEAT_SECONDS):
+            for link in list(self._links.values()):
+                link.beat()

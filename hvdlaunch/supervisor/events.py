@@ -1,0 +1,25 @@
+"""What happened in an attempt, in the order in which the launcher learnt of it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+
+class Event(NamedTuple):
+    kind: str
+    """From an agent: started, exit, lost. From the store: joining. From a rank's hook: exception,
+    leaving, applied, training, checkpointed. From the launcher: stop, refused, absent."""
+    time: float
+    host: str
+    rank: int | None
+    detail: dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    state: str
+    """succeeded, failed or stopped."""
+    status: int
+    report: str
+    fix: str | None = None
+    rank: int | None = None
+    """The rank that caused a failure."""

@@ -1,0 +1,69 @@
+"""A job from end to end: connect, survey, plan, check, stage, attempt, diagnose."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from hvdlaunch.checks.preflight import enforce, preflight
+from hvdlaunch.plan.build import check_spec, make_plan
+from hvdlaunch.plan.describe import summary
+from hvdlaunch.plan.devices import hosts_needed
+from hvdlaunch.plan.model import LaunchPlan, RunIdentity
+from hvdlaunch.spec.model import JobSpec
+from hvdlaunch.supervisor import survey
+from hvdlaunch.supervisor.attempt import Attempt
+from hvdlaunch.supervisor.cluster import Cluster
+from hvdlaunch.supervisor.console import Console
+from hvdlaunch.supervisor.diagnosis import diagnose
+from hvdlaunch.supervisor.events import Outcome
+from hvdlaunch.supervisor.output import RankOutput, log_path
+from hvdlaunch.supervisor.rundir import RunDirectory
+from hvdlaunch.supervisor.staging import stage_shards
+
+
+def prepare(cluster: Cluster, spec: JobSpec, run: RunIdentity) -> LaunchPlan:
+    """Connect, and plan from what the hosts really have."""
+    check_spec(spec, run)
+    hosts = hosts_needed(spec)
+    cluster.connect(hosts, spec.connect_timeout)
+    facts = survey.gather_facts(cluster, spec, hosts)
+    used = [host.spec for host in make_plan(spec, run, facts).hosts]
+    used_facts = {host.name: facts[host.name] for host in used}
+    cluster.release(facts.keys() - used_facts.keys())
+    return make_plan(spec, run, used_facts, survey.choose_interfaces(cluster, used, used_facts))
+
+
+def train(spec: JobSpec, console: Console, quiet: bool = False) -> Outcome:
+    """Raises if no rank could be started."""
+    with contextlib.closing(RunDirectory(spec)) as run, Cluster() as cluster:
+        if os.path.isdir(run.path):
+            run.claim()
+        plan = prepare(cluster, spec, run.identity)
+        for warning in enforce(preflight(plan), spec.skip_check):
+            console.warn(warning)
+        say = (lambda line: None) if quiet else console.say
+        for line in summary(plan):
+            say(line)
+        run.claim()
+        run.begin(plan, stage_shards(cluster, plan, console))
+        say(f"logs are in {run.attempt_folder}")
+
+        cluster.on_output = output = RankOutput(plan, run.attempt_folder, console)
+        events = Attempt(cluster, plan, console, run.log).run()
+        outcome = diagnose(plan, events, output.last_words)
+        if outcome.rank is not None:
+            log = log_path(run.attempt_folder, outcome.rank)
+            outcome = outcome._replace(report=f"{outcome.report}\n  log: {log}")
+        elif outcome.state == "stopped":
+            where = (
+                f"--run-dir {spec.run_dir}"
+                if spec.run_dir
+                else f"--name {os.path.basename(run.path)}"
+            )
+            without = " and without --fresh" if spec.fresh else ""
+            outcome = outcome._replace(
+                report=f"{outcome.report}\n  To resume, run the same command with {where}{without}"
+            )
+        run.end(outcome)
+        return outcome

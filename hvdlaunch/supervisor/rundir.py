@@ -1,0 +1,132 @@
+"""A run's folder on the launcher's machine: its record, its lock, and each attempt's files."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import time
+from typing import IO, Any
+
+from hvdlaunch import __version__
+from hvdlaunch.errors import UsageError
+from hvdlaunch.plan.describe import as_json
+from hvdlaunch.plan.model import LaunchPlan, RunIdentity
+from hvdlaunch.spec.model import JobSpec
+from hvdlaunch.supervisor.events import Event, Outcome
+
+RUN_FORMAT = 1
+RUNS = os.path.join(".hvdlaunch", "runs")
+
+
+def read_record(folder: str) -> dict[str, Any] | None:
+    path = os.path.join(folder, "run.json")
+    try:
+        with open(path, encoding="utf-8") as file:
+            record: dict[str, Any] = json.load(file)
+        if record["format"] > RUN_FORMAT:
+            raise UsageError(f"{path} was written by a newer hvdlaunch", "upgrade hvdlaunch")
+        if isinstance(record["id"], str) and isinstance(record["attempts"], list):
+            return record
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}", "choose another --name") from None
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise UsageError(
+        f"{path} is damaged", "choose another --name, and add --resume to keep the checkpoints"
+    )
+
+
+class RunDirectory:
+    """Nothing is written until `begin`, so a plan or a failed check leaves no trace."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        new_id = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
+        self._given = spec.run_dir or os.path.join(RUNS, spec.name or new_id)
+        self.path = os.path.expanduser(self._given)
+        self._lock: IO[str] | None = None
+        self._stored = read_record(self.path)
+        self._record: dict[str, Any] = {"id": new_id, "attempts": [], **(self._stored or {})}
+        if spec.fresh:  # A new identity makes the old checkpoints another run's.
+            self._record.update(id=new_id, base_lr=None, base_batch_size=None)
+        self._record["name"] = spec.name or os.path.basename(os.path.abspath(self.path))
+
+    @property
+    def identity(self) -> RunIdentity:
+        record = self._record
+        attempt = len(record["attempts"])
+        stored = record.get("base_lr"), record.get("base_batch_size")
+        return RunIdentity(record["id"], self._given, attempt, *stored)
+
+    @property
+    def attempt_folder(self) -> str:
+        return os.path.join(self.path, f"attempt-{len(self._record['attempts']) - 1}")
+
+    def claim(self) -> None:
+        """Create the folder, and hold it against other launchers until `close`."""
+        if self._lock:
+            return
+        try:
+            os.makedirs(self.path, mode=0o700, exist_ok=True)
+            self._lock = open(os.path.join(self.path, "lock"), "w")  # noqa: SIM115 - held open
+        except OSError as error:
+            raise UsageError(
+                f"cannot use {self.path} as the run's folder: {error.strerror}",
+                "give --run-dir a folder that you can write to",
+            ) from None
+        taken = False
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Some cluster file systems have no locks at all.
+            taken = error.errno in (errno.EAGAIN, errno.EACCES)
+        if taken or read_record(self.path) != self._stored:
+            self.close()
+            raise UsageError(
+                f"the run in {self.path} is already running",
+                "wait for it, or choose another --name",
+            )
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+
+    def begin(self, plan: LaunchPlan, checksums: dict[str, str]) -> None:
+        self.claim()
+        attempt = {"started": time.time(), "hvdlaunch": __version__, "data": checksums}
+        self._record["attempts"] = [*self._record["attempts"], attempt]
+        self._record.update(
+            state="running",
+            status=None,
+            base_lr=plan.base_lr,
+            base_batch_size=plan.scaling.base_batch,
+        )
+        with contextlib.suppress(OSError):
+            os.makedirs(self.attempt_folder, exist_ok=True)
+        _save(os.path.join(self.attempt_folder, "plan.json"), as_json(plan))
+        self._save_record()
+
+    def log(self, event: Event) -> None:
+        path = os.path.join(self.attempt_folder, "events.jsonl")
+        with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
+            file.write(json.dumps(event._asdict()) + "\n")
+
+    def end(self, outcome: Outcome) -> None:
+        self._record["attempts"][-1].update(outcome._asdict(), ended=time.time())
+        self._record.update(state=outcome.state, status=outcome.status)
+        self._save_record()
+
+    def _save_record(self) -> None:
+        _save(os.path.join(self.path, "run.json"), {**self._record, "format": RUN_FORMAT})
+
+
+def _save(path: str, content: Any) -> None:
+    """Atomic. A full disk costs the record its latest state, and never costs the training."""
+    with contextlib.suppress(OSError):
+        with open(path + ".partial", "w", encoding="utf-8") as file:
+            json.dump(content, file, indent=1)
+        os.replace(path + ".partial", path)

@@ -1,0 +1,66 @@
+"""Have each host write its ranks' shards, and compare what they read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from hvdlaunch.errors import HostError
+from hvdlaunch.plan.model import HostPlan, LaunchPlan
+from hvdlaunch.plan.placeholders import rank_values
+from hvdlaunch.ranges import fold
+from hvdlaunch.supervisor.cluster import Cluster
+from hvdlaunch.supervisor.console import Console
+from hvdlaunch.text import count
+from hvdlaunch.wire import Message
+
+
+def stage_shards(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[str, str]:
+    """Returns each manifest's checksum."""
+    paths = plan.spec.data | plan.spec.eval_data
+    if not paths:
+        return {}
+    reports = cluster.ask({host.name: _question(plan, host, paths) for host in plan.hosts})
+    checksums = {}
+    for name, path in paths.items():
+        report = _agreed(path, {host: own[name] for host, own in reports.items()})
+        checksums[name] = report["sha256"]
+        words = f"{path}: {count(report['rows'], 'row')}, "
+        if name in plan.spec.data:
+            words += f"{report['most']:,} for each rank"
+        else:
+            words += "each on exactly one rank"
+        words += f", balanced by {report['balanced_by']}" if report["balanced_by"] else ""
+        words += f"; {count(report['repeated'], 'row')} repeated" if report["repeated"] else ""
+        console.say("; ".join([words, *report["notes"]]))
+    return checksums
+
+
+def _question(plan: LaunchPlan, host: HostPlan, paths: Mapping[str, str]) -> Message:
+    values = {rank.rank: rank_values(plan, host, rank) for rank in host.ranks}
+    manifests = [
+        {
+            "name": name,
+            "path": path,
+            "training": name in plan.spec.data,
+            "shards": [(rank, own["data." + name]) for rank, own in values.items()],
+        }
+        for name, path in paths.items()
+    ]
+    return {"type": "shard", "size": plan.size, "manifests": manifests}
+
+
+def _agreed(path: str, reports: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    copies: dict[tuple[int, str], list[str]] = {}
+    for host, report in reports.items():
+        copies.setdefault((report["rows"], report["sha256"]), []).append(host)
+    if len(copies) > 1:
+        listing = "".join(
+            f"\n  {fold(hosts)}: {count(rows, 'row')}, SHA-256 {digest[:12]}"
+            for (rows, digest), hosts in copies.items()
+        )
+        raise HostError(
+            f"the hosts' copies of {path} differ, so their shards would overlap{listing}",
+            "copy the same file to every host",
+        )
+    return next(iter(reports.values()))

@@ -1,0 +1,1 @@
+"""Open a byte pipe to an agent: on this machine, over SSH, or through srun."""
