@@ -1,0 +1,139 @@
+"""Make a script's Keras callbacks right for many ranks, and carry their state across a resume."""
+
+import contextlib
+import numbers
+from typing import Any, Dict, Iterator, List, Sequence
+
+import tensorflow as tf
+
+from hvdlaunch.runtime import collectives
+from hvdlaunch.runtime.checkpoint import Checkpoint
+from hvdlaunch.runtime.checkpoint_files import Snapshot
+from hvdlaunch.runtime.job import ScriptError, init
+from hvdlaunch.runtime.learning_rate import Rate
+
+kinds = tf.keras.callbacks
+_WRITERS = (
+    kinds.ModelCheckpoint,
+    kinds.TensorBoard,
+    kinds.CSVLogger,
+    kinds.ProgbarLogger,
+    kinds.RemoteMonitor,
+)
+_REMEMBERED = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter")
+_STATEFUL = (kinds.EarlyStopping, kinds.ReduceLROnPlateau, kinds.ModelCheckpoint)
+
+
+def flattened(callbacks: Any) -> List[Any]:
+    found = getattr(callbacks, "callbacks", callbacks)
+    return list(tf.nest.flatten(found)) if found else []
+
+
+def for_this_rank(model: Any, callbacks: Sequence[Any], verbose: Any, **params: Any) -> Any:
+    """A CallbackList in which only the first rank prints and writes."""
+    chief = init().is_chief
+    kept = []
+    for callback in callbacks:
+        if isinstance(callback, kinds.BackupAndRestore):
+            raise ScriptError(
+                "BackupAndRestore cannot resume many ranks", "use hl.Checkpoint(directory)"
+            )
+        if not chief and isinstance(callback, (*_STATEFUL, kinds.LearningRateScheduler)):
+            callback.verbose = 0
+        if not isinstance(callback, Checkpoint) and (chief or not isinstance(callback, _WRITERS)):
+            kept.append(callback)
+    verbose = (1 if verbose == "auto" else verbose) if chief else 0
+    return kinds.CallbackList(
+        kept, add_progbar=verbose != 0, model=model, verbose=verbose, **params
+    )
+
+
+def may_stop_mid_epoch(callbacks: Sequence[Any]) -> bool:
+    """Whether any rank has a callback that runs after each batch, and is not Keras's own."""
+
+    def watches_batches(callback: Any) -> bool:
+        methods = (getattr(callback, name) for name in ("on_train_batch_end", "on_batch_end"))
+        return any(
+            not str(getattr(method, "__module__", "")).startswith(("keras.", "tf_keras."))
+            for method in methods
+        )
+
+    return any(collectives.gather(any(map(watches_batches, callbacks))))
+
+
+@contextlib.contextmanager
+def scaled_schedules(callbacks: Sequence[Any], rate: Rate, epochs: int) -> Iterator[None]:
+    """A LearningRateScheduler's function is written for one GPU. Scale what it returns."""
+
+    def scaled(schedule: Any) -> Any:
+        def unscaled(epoch: int, current: float) -> float:
+            try:
+                return float(schedule(epoch, current))
+            except TypeError:  # Keras also takes functions of the epoch alone.
+                return float(schedule(epoch))
+
+        # With --lr the function's highest value is made that rate, as for a schedule object.
+        # A function that only changes the current rate is in those terms already.
+        fixed = [
+            e
+            for e in range(epochs)
+            if init().lr and unscaled(e, rate.base) == unscaled(e, rate.base / 2)
+        ]
+        gain = (
+            rate.base / (max(unscaled(epoch, rate.base) for epoch in fixed) or rate.base)
+            if fixed
+            else 1.0
+        )
+
+        def function(epoch: int, current: float) -> float:
+            level = unscaled(epoch, current / rate.multiplier)
+            return level * rate.multiplier * (gain if epoch in fixed else 1.0)
+
+        return function
+
+    originals = [
+        (each, each.schedule) for each in callbacks if isinstance(each, kinds.LearningRateScheduler)
+    ]
+    for callback, schedule in originals:
+        callback.schedule = scaled(schedule)
+    try:
+        yield
+    finally:
+        for callback, schedule in originals:
+            callback.schedule = schedule
+
+
+def remember(model: Any, callbacks: Sequence[Any], snapshot: Snapshot) -> None:
+    states: List[Dict[str, Any]] = []
+    for index, callback in enumerate(each for each in callbacks if isinstance(each, _STATEFUL)):
+        values = {name: getattr(callback, name, None) for name in _REMEMBERED}
+        states.append(
+            {
+                n: v if isinstance(v, int) else float(v)
+                for n, v in values.items()
+                if isinstance(v, numbers.Real)
+            }
+        )
+        snapshot.arrays[f"best{index}"] = getattr(callback, "best_weights", None) or []
+    history = {
+        name: [float(value) for value in values]
+        for name, values in model.history.history.items()
+        if all(getattr(value, "shape", ()) == () and not isinstance(value, str) for value in values)
+    }
+    # Only the first rank runs ModelCheckpoint, and every disk must get the same file.
+    snapshot.state.update(
+        callbacks=collectives.gather(states)[0], history=history, epochs=model.history.epoch
+    )
+
+
+def recall(model: Any, callbacks: Sequence[Any], snapshot: Snapshot) -> None:
+    stateful = [each for each in callbacks if isinstance(each, _STATEFUL)]
+    for index, (callback, state) in enumerate(zip(stateful, snapshot.state.get("callbacks", []))):
+        if getattr(callback, "monitor_op", True) is None:
+            callback._set_monitor_op()  # Keras 3 does this lazily, and may reset `best` with it.
+        for name, value in state.items():
+            setattr(callback, name, value)
+        if f"best{index}" in snapshot.arrays:
+            callback.best_weights = snapshot.arrays[f"best{index}"]
+    model.history.history.update(snapshot.state.get("history", {}))
+    model.history.epoch = snapshot.state.get("epochs", [])

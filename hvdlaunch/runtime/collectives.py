@@ -1,0 +1,104 @@
+"""The few collectives that the library is built from. Every rank must call them in one order."""
+
+import contextlib
+import io
+import json
+from typing import Any, Dict, Iterator, List, Sequence
+
+import horovod.tensorflow as hvd
+import numpy as np
+import tensorflow as tf
+from horovod.tensorflow import mpi_ops
+
+_CHUNK_BYTES = 64 << 20
+
+
+@contextlib.contextmanager
+def _own_scope() -> Iterator[None]:
+    """Horovod pairs operations by name, so ours must not depend on the graph around them."""
+    if tf.executing_eagerly():
+        yield
+    else:
+        with tf.compat.v1.get_default_graph().name_scope("hvdlaunch/"):
+            yield
+
+
+def mean(tensor: Any, name: str, half: bool = False) -> Any:
+    """The mean over all ranks. With `half` it travels as float16."""
+    if hvd.size() == 1:
+        return tensor
+    sent = tf.float16 if half else tf.float32 if tensor.dtype == tf.bfloat16 else tensor.dtype
+    # Horovod's factor is a float32 that would be applied in the type that was sent.
+    fused = sent == tf.float32
+    with _own_scope():
+        total = mpi_ops._allreduce(
+            tf.cast(tensor, sent),
+            name=name,
+            op=hvd.Sum,
+            postscale_factor=1 / hvd.size() if fused else 1.0,
+            ignore_name_scope=True,
+        )
+    total = tf.cast(total, tensor.dtype)
+    return total if fused else total / hvd.size()
+
+
+def concatenated(tensor: Any, name: str) -> Any:
+    if hvd.size() == 1:
+        return tensor
+    with _own_scope():
+        return hvd.allgather(tensor, name=name, ignore_name_scope=True)
+
+
+def gather_bytes(data: bytes) -> List[bytes]:
+    if hvd.size() == 1:
+        return [data]
+    with tf.init_scope(), tf.device("/cpu:0"):
+        own = np.frombuffer(len(data).to_bytes(8, "big") + data, np.uint8)
+        stream = io.BytesIO(hvd.allgather(tf.constant(own)).numpy().tobytes())
+    return [stream.read(int.from_bytes(stream.read(8), "big")) for _ in range(hvd.size())]
+
+
+def gather(value: Any) -> List[Any]:
+    """Every rank's value, which must fit JSON."""
+    return [json.loads(data.decode()) for data in gather_bytes(json.dumps(value).encode())]
+
+
+def broadcast_bytes(data: bytes, root: int = 0) -> bytes:
+    if hvd.size() == 1:
+        return data
+    length = gather(len(data))[root]
+    whole = np.frombuffer(data, np.uint8) if hvd.rank() == root else np.zeros(length, np.uint8)
+    chunks = []
+    with tf.init_scope(), tf.device("/cpu:0"):
+        for start in range(0, length, _CHUNK_BYTES):
+            chunk = hvd.broadcast(tf.constant(whole[start : start + _CHUNK_BYTES]), root)
+            chunks.append(chunk.numpy().tobytes())
+    return b"".join(chunks)
+
+
+def pack(groups: Dict[str, Sequence[Any]]) -> bytes:
+    """Lists of arrays as an .npz file, with keys such as `model/0`."""
+    file = io.BytesIO()
+    np.savez(
+        file,
+        **{
+            f"{name}/{i}": array
+            for name, arrays in groups.items()
+            for i, array in enumerate(arrays)
+        },
+    )
+    return file.getvalue()
+
+
+def unpack(data: bytes) -> Dict[str, List[Any]]:
+    groups: Dict[str, List[Any]] = {}
+    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+        for key in archive.files:
+            groups.setdefault(key.rpartition("/")[0], []).append(archive[key])
+    return groups
+
+
+def gather_arrays(arrays: Sequence[Any]) -> List[Any]:
+    """Each array stacked with its counterparts, by rank."""
+    ranks = [unpack(data).get("", []) for data in gather_bytes(pack({"": arrays}))]
+    return [np.stack(versions) for versions in zip(*ranks)]

@@ -1,0 +1,187 @@
+"""Make an optimizer average its gradients over all ranks before it does anything else with them.
+
+The hook sits on the outermost optimizer's entry point. Clipping then sees the averaged gradient,
+and under loss scaling an overflow on one rank reaches all of them, so all skip that update. It is
+set on the instance and not the class, so a saved model names a plain Keras optimizer.
+"""
+
+import itertools
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+
+import tensorflow as tf
+
+from hvdlaunch.runtime import collectives
+from hvdlaunch.runtime.job import init
+from hvdlaunch.runtime.variables import KERAS_3, raw
+
+_numbers = itertools.count()
+
+
+class _Group:
+    """The variables of one call to the optimizer, and what has accumulated for them."""
+
+    def __init__(
+        self, name: str, gradients: Sequence[Any], weights: Sequence[Any], steps: int
+    ) -> None:
+        self.name = name
+        # A gradient that is missing on this rank must still travel in the form that others send.
+        forms = collectives.gather(
+            [None if g is None else isinstance(g, tf.IndexedSlices) for g in gradients]
+        )
+        self.sparse = [True in each and False not in each for each in zip(*forms)]
+        self.present = tf.Variable(tf.zeros([len(weights)]), trainable=False)
+        self.steps = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.sums = [
+            tf.Variable(tf.zeros_like(raw(w)), trainable=False) for w in weights if steps > 1
+        ]
+
+
+class Reducer:
+    def __init__(
+        self,
+        optimizer: Any,
+        accumulate: int,
+        half: bool,
+        before_first: Callable[[], None],
+        after_update: Callable[[], None],
+    ) -> None:
+        self._optimizer = optimizer
+        self._accumulate = accumulate
+        self._half = half
+        self._before_first = before_first
+        self._after_update = after_update
+        self._number = next(_numbers)
+        self._groups: Dict[Tuple[int, ...], _Group] = {}
+        entry = "apply" if KERAS_3 else "apply_gradients"
+        self._original = getattr(optimizer, entry)
+        hook = self._apply if KERAS_3 else self._apply_gradients
+        object.__setattr__(optimizer, entry, tf.autograph.experimental.do_not_convert(hook))
+
+    def _apply(
+        self, grads: Sequence[Any], trainable_variables: Optional[Sequence[Any]] = None
+    ) -> None:
+        if trainable_variables is None and not self._optimizer.built:
+            self._original(grads)  # which explains what is wrong
+        weights = (
+            self._optimizer._trainable_variables
+            if trainable_variables is None
+            else trainable_variables
+        )
+        self._step(list(grads), list(weights))
+
+    def _apply_gradients(self, grads_and_vars: Any, *_: Any, **__: Any) -> Any:
+        pairs = list(grads_and_vars)
+        self._step([gradient for gradient, _ in pairs], [weight for _, weight in pairs])
+        return self._optimizer.iterations
+
+    def _step(self, gradients: List[Any], weights: List[Any]) -> None:
+        if not gradients:
+            return
+        group = self._group(gradients, weights)
+        missing = [gradient is None for gradient in gradients]
+        group.present.assign_add([float(not absent) for absent in missing])
+        if self._accumulate == 1:
+            filled = map(_conform, gradients, weights, group.sparse)
+            self._update(group, list(filled), weights, missing)
+            return
+        for total, gradient in zip(group.sums, gradients):
+            if isinstance(gradient, tf.IndexedSlices):
+                total.scatter_add(gradient)
+            elif gradient is not None:
+                total.assign_add(gradient)
+
+        def update() -> None:
+            self._update(
+                group, [total / self._accumulate for total in group.sums], weights, missing
+            )
+            for total in group.sums:
+                total.assign(tf.zeros_like(total))
+
+        _cond(group.steps.assign_add(1) % self._accumulate == 0, update, lambda: None)
+
+    def _group(self, gradients: Sequence[Any], weights: Sequence[Any]) -> _Group:
+        key = tuple(map(id, weights))
+        if key not in self._groups:
+            with tf.init_scope():
+                build(self._optimizer, weights)
+                if not self._groups:
+                    self._before_first()
+                name = f"optimizer{self._number}_{len(self._groups)}"
+                self._groups[key] = _Group(name, gradients, weights, self._accumulate)
+        return self._groups[key]
+
+    def _update(
+        self, group: _Group, gradients: List[Any], weights: List[Any], missing: List[bool]
+    ) -> None:
+        reduced = [self._mean(g, f"{group.name}_gradient{i}") for i, g in enumerate(gradients)]
+        share = collectives.mean(group.present / self._accumulate, f"{group.name}_present")
+        # This rank may need neither of these. Unless they are used, its graph would leave them out.
+        needed = [
+            g.values if isinstance(g, tf.IndexedSlices) else g
+            for g in itertools.compress(reduced, missing)
+        ]
+        with tf.control_dependencies([share, *needed]):
+            group.present.assign(tf.zeros_like(share))
+
+        def apply(chosen: List[Any]) -> None:
+            if KERAS_3:
+                self._original(chosen, weights)
+            else:
+                self._original(list(zip(chosen, weights)))
+
+        if any(missing) and not all(missing):
+            # What all ranks lack stays missing, as in one process. If they differ, all use zeros.
+            alike = tf.reduce_all((share == 0) | (share > 1 - 1e-6))
+            without = [None if absent else gradient for gradient, absent in zip(reduced, missing)]
+            _cond(alike, lambda: apply(without), lambda: apply(reduced))
+        else:
+            if all(missing):
+                tf.debugging.assert_positive(
+                    tf.reduce_max(share), "No gradients provided for any variable"
+                )
+            apply(reduced)
+        self._after_update()
+
+    def _mean(self, gradient: Any, name: str) -> Any:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return collectives.mean(gradient, name, self._half)
+        values = collectives.concatenated(gradient.values, name + "_values")
+        indices = collectives.concatenated(gradient.indices, name + "_indices")
+        with tf.control_dependencies([indices]):
+            return tf.IndexedSlices(values / init().size, indices, gradient.dense_shape)
+
+
+def build(optimizer: Any, weights: Sequence[Any]) -> None:
+    """Create the optimizer's state, which Keras leaves until the first update."""
+    if KERAS_3 and not optimizer.built:
+        with tf.keras.name_scope(optimizer.name):
+            optimizer.build(list(weights))
+    elif not KERAS_3:
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        if not getattr(inner, "_built", False):
+            inner.build(list(weights))
+
+
+def _conform(gradient: Any, weight: Any, sparse: bool) -> Any:
+    """The gradient in the form that all ranks agreed on, with zeros for a missing one."""
+    weight = raw(weight)
+    if not sparse:
+        return (
+            tf.zeros(weight.shape, weight.dtype)
+            if gradient is None
+            else tf.convert_to_tensor(gradient)
+        )
+    if gradient is None:
+        values, indices = tf.zeros([1, *weight.shape[1:]], weight.dtype), [0]
+    elif isinstance(gradient, tf.IndexedSlices):
+        values, indices = gradient.values, gradient.indices
+    else:
+        values, indices = gradient, tf.range(weight.shape[0])
+    return tf.IndexedSlices(values, tf.cast(indices, tf.int32), tf.constant(weight.shape.as_list()))
+
+
+def _cond(condition: Any, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    def branch(action: Callable[[], None]) -> Callable[[], Any]:
+        return lambda: (action(), tf.constant(0))[1]  # type: ignore[func-returns-value]
+
+    tf.cond(condition, branch(then), branch(otherwise))
