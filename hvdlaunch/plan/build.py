@@ -14,9 +14,7 @@ from hvdlaunch.plan.environment import check_variables
 from hvdlaunch.plan.model import HostPlan, LaunchPlan, RankPlan, RunIdentity
 from hvdlaunch.plan.placeholders import check_placeholders
 from hvdlaunch.rates import Scaling, resolve_batch
-from hvdlaunch.spec.model import JobSpec
-
-MAX_RANKS = 1 << 16
+from hvdlaunch.spec.model import MAX_RANKS, JobSpec
 
 
 def check_spec(spec: JobSpec, run: RunIdentity) -> None:

@@ -77,7 +77,7 @@ def _first(total: int | None, slots: dict[str, Slots]) -> dict[str, Slots]:
     left = total
     for name, own in slots.items():
         if left:
-            kept[name] = own[:left]
+            kept[name] = _free_first(own, left)
             left -= len(kept[name])
     if left:
         raise UsageError(
@@ -92,7 +92,7 @@ def _gpu_slots(hosts: Sequence[HostSpec], facts: Mapping[str, HostFacts]) -> dic
     problems: dict[tuple[str, str | None], list[str]] = {}
     for host in hosts:
         try:
-            slots[host.name] = list(_gpus_of(host, facts[host.name]))
+            slots[host.name] = _gpus_of(host, facts[host.name])
         except HostError as error:
             problems.setdefault((error.message, error.fix), []).append(host.name)
     if problems:
@@ -120,7 +120,7 @@ def visible_gpus(facts: HostFacts) -> list[Gpu]:
     return visible
 
 
-def _gpus_of(host: HostSpec, facts: HostFacts) -> list[Gpu]:
+def _gpus_of(host: HostSpec, facts: HostFacts) -> Slots:
     if not facts.gpus:
         raise HostError(
             "no working GPU: " + (facts.gpu_problem or "it has no NVIDIA hardware"),
@@ -151,7 +151,10 @@ def _gpus_of(host: HostSpec, facts: HostFacts) -> list[Gpu]:
             f"{count(ranks, 'rank')}, but only {count(available, 'GPU')}{limit}",
             f"each rank needs its own GPU: ask for {available}, or give no count",
         )
-    if host.gpus.indices:
-        return gpus[:ranks]
-    taken = sorted(gpus, key=lambda gpu: bool(gpu.processes))[:ranks]
-    return [gpu for gpu in gpus if gpu in taken]
+    return _free_first([*gpus], ranks)
+
+
+def _free_first(slots: Slots, wanted: int) -> Slots:
+    """That many of the slots, in their order, passing over busy GPUs where there is a choice."""
+    busy = [bool(gpu and gpu.processes) for gpu in slots]
+    return [slots[i] for i in sorted(sorted(range(len(slots)), key=busy.__getitem__)[:wanted])]

@@ -119,9 +119,7 @@ class Loop:
             training.restore(snapshot, checkpoint.last)
             self._position, self.stopped = snapshot.state["position"], snapshot.state["stopped"]
             self._batch = snapshot.state["batch"]
-            say(
-                f"resuming from {checkpoint.last}, after step {training.step:,}"
-            )
+            say(f"resuming from {checkpoint.last}, after step {training.step:,}")
         if not snapshot:
             self._batch = training.step * training.group
         for rate in training.rates:

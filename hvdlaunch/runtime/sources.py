@@ -141,9 +141,7 @@ def _columns(data: Any, manifests: Dict[str, Manifest]) -> Any:
         return _manifest_columns(manifests[os.fspath(data)])
     if isinstance(data, dict):
         return {name: _columns(part, manifests) for name, part in data.items()}
-    if isinstance(data, tuple) or (
-        isinstance(data, list) and data and _is_array(data[0])
-    ):
+    if isinstance(data, tuple) or (isinstance(data, list) and data and _is_array(data[0])):
         return tuple(
             _columns(part, manifests) for part in data
         )  # A list of arrays is Keras's inputs.

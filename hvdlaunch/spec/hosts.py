@@ -11,7 +11,7 @@ from hvdlaunch import ranges
 from hvdlaunch.errors import UsageError
 from hvdlaunch.spec import values
 from hvdlaunch.spec.files import read_text
-from hvdlaunch.spec.model import HOST_OPTIONS, MAX_RANKS_PER_HOST
+from hvdlaunch.spec.model import HOST_OPTIONS, MAX_RANKS, MAX_RANKS_PER_HOST
 from hvdlaunch.spec.values import Value
 from hvdlaunch.text import suggestion
 
@@ -64,7 +64,9 @@ def from_hostfile(path: str) -> list[Entry]:
 def _collect(entries: Iterable[Entry], repeats: bool = False) -> list[Entry]:
     """With `repeats`, a name that stands alone several times has that many ranks."""
     seen: dict[str, Entry] = {}
-    for entry in entries:
+    for number, entry in enumerate(entries):
+        if number == MAX_RANKS:
+            raise entry.source.error(f"more than {MAX_RANKS:,} ranks", "look for a repeated range")
         first = seen.setdefault(entry.name.lower(), entry)
         with entry.source.blamed():
             ranges.check_count(len(seen))

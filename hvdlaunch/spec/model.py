@@ -12,6 +12,7 @@ from hvdlaunch.spec.readers import GpuChoice
 from hvdlaunch.spec.values import Value
 
 SPEC_FORMAT = 1
+MAX_RANKS = 1 << 16
 MAX_RANKS_PER_HOST = 1024
 
 

@@ -89,8 +89,11 @@ class Cluster:
         problems: dict[str, tuple[str, str | None]] = {}
         # Links time out by themselves, but for a name look-up, which nothing can interrupt.
         deadline = time.monotonic() + seconds + 1
-        while logging_in or (starting and not problems):
-            name, message = self._receive_unless_signalled(deadline if logging_in else None)
+        while starting:
+            if problems and not logging_in:  # The job is off. Others may fail alike in a moment.
+                deadline = min(deadline, time.monotonic() + 1)
+            patient = not (logging_in or problems)
+            name, message = self._receive_unless_signalled(None if patient else deadline)
             if message["type"] == "timeout":
                 problem = f"no answer within {seconds:g} s", "check that `ssh HOST true` returns"
                 problems.update(dict.fromkeys(logging_in, problem))

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from shlex import quote
 
+import hvdlaunch
 from hvdlaunch.errors import HostError
 from hvdlaunch.spec.model import HostSpec
 from hvdlaunch.transport import bundle
@@ -98,7 +99,7 @@ def workdir_of(host: HostSpec) -> str:
 
 @functools.cache
 def _boot_source() -> str:
-    with open(os.path.join(os.path.dirname(__file__), "boot.py"), encoding="ascii") as file:
+    with open(os.path.join(hvdlaunch.__path__[0], "agent", "boot.py"), encoding="ascii") as file:
         return file.read()
 
 

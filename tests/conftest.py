@@ -1,0 +1,86 @@
+import importlib.util
+import os
+import signal
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import needs
+from tests.support.cluster import Cluster
+from tests.support.launching import Site, job_processes, wait_until
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cache(tmp_path_factory):
+    return {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+
+
+@pytest.fixture
+def nothing_left():
+    """Whatever a test does to a job, no process of it may stay."""
+    yield
+    try:
+        wait_until(lambda: not job_processes(), 8, "the end of all processes")
+    except AssertionError:
+        left = job_processes()
+        for pid in left:
+            os.kill(pid, signal.SIGKILL)
+        pytest.fail(f"processes were left: {left}")
+
+
+@pytest.fixture
+def local(tmp_path, cache, nothing_left):
+    with Site(tmp_path, env=cache) as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def running_cluster(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    yield running_cluster
+    running_cluster.reset()
+
+
+@pytest.fixture
+def head(cluster, tmp_path, nothing_left):
+    """Launches from the cluster's head, in a directory that all hosts share."""
+    with cluster.site(tmp_path) as site:
+        yield site
+
+
+@pytest.fixture(params=["local", "fabric", "system-ssh", "python3.6"])
+def site(request, tmp_path, cache, nothing_left):
+    """Four ranks by each way of reaching them."""
+    if request.param == "local":
+        made = Site(tmp_path, env=cache)
+    else:
+        cluster = request.getfixturevalue("cluster")
+        options = ()
+        if request.param == "system-ssh":
+            cluster.ssh_file("config", "Host *\n  ControlPath /mnt/home/.ssh/%C\n")
+        elif request.param == "python3.6":
+            options = ("--python", needs.interpreter(".venv-py36"))
+        made = cluster.site(tmp_path, options=options)
+    with made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def horovod():
+    if not importlib.util.find_spec("horovod"):
+        needs.lacking("Horovod; `make setup` builds it")

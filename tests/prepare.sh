@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Provide what the tests need, or say how to. Tests that still lack something skip, or fail in CI.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+PATH=$PATH:/usr/sbin:/sbin
+
+system() {
+    local missing=() pair
+    for pair in sshd:openssh-server ssh:openssh-client ip:iproute2 nft:nftables tcsh:tcsh \
+        mpirun:openmpi-bin mpicxx:libopenmpi-dev; do
+        command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    local as_root=(env)
+    [ "$(id -u)" = 0 ] || as_root=(sudo -n env)
+    if command -v apt-get >/dev/null && "${as_root[@]}" true 2>/dev/null; then
+        "${as_root[@]}" apt-get update -qq
+        "${as_root[@]}" DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}" >/dev/null
+    else
+        echo "Some tests need system packages. On Debian or Ubuntu:" >&2
+        echo "    sudo apt-get install ${missing[*]}" >&2
+    fi
+}
+
+# The first of these versions of Python that runs here.
+python_of() {
+    local version python
+    for version in "$@"; do
+        for python in "python$version" "$HOME"/.pyenv/versions/"$version".*/bin/python; do
+            "$python" -c 'import ensurepip' 2>/dev/null && echo "$python" && return
+        done
+    done
+    return 1
+}
+
+# environment FOLDER VERSION...
+environment() {
+    local folder=$1 python conda
+    shift
+    [ ! -x "$folder/bin/python" ] || return 0
+    if python=$(python_of "$@"); then
+        "$python" -m venv "$folder"
+    elif conda=$(command -v micromamba || command -v conda); then
+        "$conda" create --quiet --yes --prefix "$PWD/$folder" --channel conda-forge "python=$1" pip
+    else
+        echo "Some tests need Python $1. Install it, or micromamba, which can fetch it." >&2
+    fi
+}
+
+environments() {
+    environment .venv-py36 3.6
+    environment .venv-keras2 3.11 3.10
+    if [ -x .venv-keras2/bin/python ]; then
+        .venv/bin/hvdlaunch setup --python .venv-keras2/bin/python --tensorflow 2.15
+    fi
+    [ "$(id -u)" = 0 ] || echo "The tests on SSH hosts make namespaces, so they need root." >&2
+}
+
+"$1"

@@ -1,0 +1,25 @@
+"""Things that tests need from the machine. A test without them is skipped, but fails in CI."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SYSTEM_PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
+
+
+def lacking(what):
+    if os.environ.get("CI"):
+        pytest.fail(f"this test needs {what}", pytrace=False)
+    pytest.skip(f"needs {what}")
+
+
+def program(name):
+    return shutil.which(name, path=SYSTEM_PATH) or lacking(f"`{name}`; `make test` installs it")
+
+
+def interpreter(environment):
+    python = ROOT / environment / "bin" / "python"
+    return str(python) if python.exists() else lacking(f"{environment}; `make test` creates it")
