@@ -1,13 +1,15 @@
 import importlib.util
+import json
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import needs
 from tests.support.cluster import Cluster
-from tests.support.launching import Site, job_processes, wait_until
+from tests.support.launching import SCRIPTS, Site, job_processes, wait_until
 
 settings.register_profile(
     "seeded",
@@ -84,3 +86,17 @@ def site(request, tmp_path, cache, nothing_left):
 def horovod():
     if not importlib.util.find_spec("horovod"):
         needs.lacking("Horovod; `make setup` builds it")
+
+
+@pytest.fixture(scope="session", params=["keras3", "keras2"])
+def python(request, horovod):
+    """An interpreter with Horovod, for each generation of Keras."""
+    return sys.executable if request.param == "keras3" else needs.interpreter(".venv-keras2")
+
+
+@pytest.fixture(scope="session")
+def undisturbed(horovod, tmp_path_factory, cache):
+    """How scripts/resumable.py ends on two hosts of two ranks if nothing happens to it."""
+    with Site(tmp_path_factory.mktemp("undisturbed"), env=cache) as site:
+        done = site.run("train", "-H", "localhost:2,127.0.0.1:2", SCRIPTS / "resumable.py", "saved")
+    return json.loads(done.lines(0)[0])

@@ -1,6 +1,5 @@
 """Lists of hosts, hostfiles and ranges."""
 
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st

@@ -34,6 +34,23 @@ class _Group:
         self.sums = [
             tf.Variable(tf.zeros_like(raw(w)), trainable=False) for w in weights if steps > 1
         ]
+        # TensorFlow would run a collective on constants while it optimises the graph, when the
+        # other ranks are not there to meet it. So zeros are made from a variable.
+        self._zero = tf.Variable(0.0, trainable=False)
+
+    def conform(self, gradient: Any, weight: Any, sparse: bool) -> Any:
+        """The gradient in the form that all ranks agreed on, with zeros for a missing one."""
+        if gradient is None:
+            shape = [1, *weight.shape[1:]] if sparse else weight.shape
+            gradient = tf.fill(shape, tf.cast(self._zero, weight.dtype))
+        if not sparse:
+            return tf.convert_to_tensor(gradient)
+        if isinstance(gradient, tf.IndexedSlices):
+            values, indices = gradient.values, tf.cast(gradient.indices, tf.int32)
+        else:
+            values, indices = gradient, tf.range(tf.shape(gradient)[0])
+        indices += tf.cast(self._zero, tf.int32)
+        return tf.IndexedSlices(values, indices, tf.constant(weight.shape.as_list()))
 
 
 class Reducer:
@@ -81,7 +98,7 @@ class Reducer:
         missing = [gradient is None for gradient in gradients]
         group.present.assign_add([float(not absent) for absent in missing])
         if self._accumulate == 1:
-            filled = map(_conform, gradients, weights, group.sparse)
+            filled = map(group.conform, gradients, map(raw, weights), group.sparse)
             self._update(group, list(filled), weights, missing)
             return
         for total, gradient in zip(group.sums, gradients):
@@ -160,24 +177,6 @@ def build(optimizer: Any, weights: Sequence[Any]) -> None:
         inner = getattr(optimizer, "inner_optimizer", optimizer)
         if not getattr(inner, "_built", False):
             inner.build(list(weights))
-
-
-def _conform(gradient: Any, weight: Any, sparse: bool) -> Any:
-    """The gradient in the form that all ranks agreed on, with zeros for a missing one."""
-    weight = raw(weight)
-    if not sparse:
-        return (
-            tf.zeros(weight.shape, weight.dtype)
-            if gradient is None
-            else tf.convert_to_tensor(gradient)
-        )
-    if gradient is None:
-        values, indices = tf.zeros([1, *weight.shape[1:]], weight.dtype), [0]
-    elif isinstance(gradient, tf.IndexedSlices):
-        values, indices = gradient.values, gradient.indices
-    else:
-        values, indices = gradient, tf.range(weight.shape[0])
-    return tf.IndexedSlices(values, tf.cast(indices, tf.int32), tf.constant(weight.shape.as_list()))
 
 
 def _cond(condition: Any, then: Callable[[], None], otherwise: Callable[[], None]) -> None:

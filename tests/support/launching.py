@@ -76,7 +76,7 @@ class Launch:
         wait_until(seen, seconds, repr(text))
         return self
 
-    def finish(self, status=None, seconds=300):
+    def finish(self, status=None, seconds=240):
         try:
             self.process.wait(seconds)
         except subprocess.TimeoutExpired:

@@ -1,0 +1,263 @@
+"""Many small trials of the library in one launch. Each returns what this rank saw."""
+
+import os
+
+import numpy as np
+import tensorflow as tf
+from problems import X, Y, decay, dense, embedding, flat, keras, save, sgd
+
+import hvdlaunch.keras as hl
+from hvdlaunch.errors import LaunchError
+
+job = hl.init()
+TRIALS = []
+
+
+def trial(function):
+    TRIALS.append(function)
+
+
+def compiled(optimizer=None, model=None, metrics=None, **choices):
+    keras.utils.set_random_seed(job.rank)
+    model = model or dense()
+    model.compile(optimizer or sgd(0.01), "mse", metrics=metrics)
+    return model, hl.distribute(model, **choices)
+
+
+def batches(data):
+    return [batch.numpy().tolist() for batch in data]
+
+
+def rates_during(model, training, *callbacks, epochs=2):
+    seen = []
+    watch = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda batch, logs: seen.append(training.learning_rate)
+    )
+    model.fit(X[:24], Y[:24], batch_size=2, epochs=epochs, verbose=0, callbacks=[*callbacks, watch])
+    return seen
+
+
+@trial
+def rows():
+    sources = {
+        "arrays": np.arange(20),
+        "dataset": tf.data.Dataset.range(20),
+        "unknown length": tf.data.Dataset.range(40).filter(lambda n: n < 20),
+    }
+    tf.random.set_seed(job.rank)
+    seen = {}
+    for name, source in sources.items():
+        train, test = hl.shard(source, 2), hl.shard(source, 4, evaluation=True)
+        seen[name] = {"epochs": [batches(train), batches(train)], "test": batches(test)}
+    seen["tiny"] = batches(hl.shard(np.arange(1), 2)), batches(hl.shard([7], 2, evaluation=True))
+    return seen
+
+
+@trial
+def loading():
+    loaded = []
+
+    def read(path):
+        loaded.append(path.decode())
+        return np.ones(int(path), "float32")
+
+    def load(path):
+        return tf.ensure_shape(tf.numpy_function(read, [path], tf.float32), [None])
+
+    data = hl.shard([str(n) for n in range(1, 13)], 2, load=load)
+    return {"batches": batches(data), "loaded": loaded}
+
+
+@trial
+def manifests():
+    def ids(source):
+        return [int(n) for batch in hl.shard(source, 2) for n in batch["id"].numpy()]
+
+    with open(job.data["train"]) as file:
+        own = len(file.readlines()) - 1
+    first = next(iter(hl.shard("data/rows.csv", 1, shuffle=False)))
+    return {
+        "whole": ids("data/rows.csv"),
+        "launcher's": ids(job.data["train"]),
+        "indices into the launcher's": batches(hl.shard(np.arange(own), 10, shuffle=False)),
+        "path exists": os.path.isfile(first["wav_filename"][0].numpy()),
+    }
+
+
+@trial
+def unequal_datasets():
+    own = tf.data.Dataset.from_tensor_slices((X, Y)).shard(job.size, job.rank)
+    own = own.take(10 + 7 * job.rank).filter(lambda *_: True).batch(4)
+    model, training = compiled()
+    model.fit(own, epochs=2, verbose=0)
+    steps = training.step
+    model.fit(own.repeat(), epochs=2, steps_per_epoch=5, verbose=0)
+    return {"steps": [steps, training.step], "weights": flat(model)}
+
+
+@trial
+def differently_ordered_data():
+    hl.shard("data/rows.csv" if job.rank else "data/reversed.csv", 2)
+
+
+@trial
+def different_models():
+    compiled(model=dense(keras.layers.Dense(3 + job.rank)))
+
+
+@trial
+def overflow_on_one_rank():
+    model = dense()
+    optimizer = keras.mixed_precision.LossScaleOptimizer(sgd(0.01), initial_scale=8.0)
+    hl.distribute(model, optimizer)
+
+    @tf.function
+    def step(value):
+        weights = model.trainable_weights
+        optimizer.apply_gradients([(tf.fill(w.shape, value), w) for w in weights])
+
+    states = [flat(model)]
+    for value in (np.inf if job.rank == 1 else 1.0, float(job.rank)):
+        step(tf.constant(value))
+        states.append(flat(model))
+    scale = optimizer.dynamic_scale if hasattr(optimizer, "dynamic_scale") else optimizer.loss_scale
+    return {"states": states, "scale": float(scale.numpy())}
+
+
+@trial
+def mixed_precision_and_compression():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    try:
+        half, _ = compiled(compression="fp16", warmup_epochs=1)
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    full, _ = compiled(warmup_epochs=1)
+    start = flat(full)
+    for model in (half, full):
+        model.fit(X, Y / 8, batch_size=8, epochs=2, verbose=0)
+    return {
+        "start": start,
+        "half": flat(half),
+        "full": flat(full),
+        "is": type(half.optimizer).__name__,
+    }
+
+
+@trial
+def gradients_on_some_ranks_only():
+    model, optimizer = embedding(), keras.optimizers.SGD(1.0)
+    hl.distribute(model, optimizer, scaling="none")
+    table, kernel, bias = model.trainable_weights
+    before = model.get_weights()
+    slices = tf.IndexedSlices(tf.ones((1, 4)) * 3, tf.constant([5]), tf.constant([12, 4]))
+    gradients = [slices, None, tf.ones(2) * 3] if job.rank else [None, tf.ones((12, 2)) * 3, None]
+    weights = table, kernel, bias
+    tf.function(lambda given: optimizer.apply_gradients(zip(given, weights, strict=True)))(
+        gradients
+    )
+    moved = [old - new for old, new in zip(before, model.get_weights(), strict=True)]
+    return [float(n) for n in (moved[0][5, 0], np.abs(moved[0]).sum(), moved[1][0, 0], moved[2][0])]
+
+
+@trial
+def metrics():
+    labels = (Y[:, :1] > 0).astype("float32")
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(1, activation="sigmoid")])
+    model.compile(
+        sgd(0.01), "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")], jit_compile=True
+    )
+    hl.distribute(model)
+    callbacks = [
+        keras.callbacks.ReduceLROnPlateau(patience=0, min_delta=10),
+        keras.callbacks.EarlyStopping(patience=2, min_delta=10),
+        keras.callbacks.CSVLogger(f"log-{job.rank}.csv"),
+    ]
+    held_out = X[:37], labels[:37]
+    history = model.fit(X, labels, 8, 9, 2, callbacks, validation_data=held_out).history
+    return {
+        "history": {name: list(map(float, values)) for name, values in history.items()},
+        "alone": model.evaluate(*held_out, verbose=0, return_dict=True),
+        "together": model.evaluate(hl.shard(held_out, 5), verbose=0, return_dict=True),
+        "two rows": [
+            model.evaluate(X[:2], labels[:2], verbose=0),
+            model.evaluate(hl.shard((X[:2], labels[:2]), 5), verbose=0),
+        ],
+        "rate": float(model.optimizer.learning_rate.numpy()),
+        "xla": model.jit_compile,
+    }
+
+
+@trial
+def stop_on_one_rank():
+    class Impatient(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.model.stop_training = job.rank == 2 and batch == 2
+
+    model, training = compiled()
+    model.fit(X, Y, batch_size=2, epochs=3, verbose=0, callbacks=[Impatient()])
+    return training.step
+
+
+@trial
+def rates():
+    halving = keras.callbacks.LearningRateScheduler(lambda epoch: 0.01 / 2**epoch)
+    return {
+        "warm-up": rates_during(*compiled(warmup_epochs=1)),
+        "schedule": rates_during(*compiled(sgd(decay(0.01)), warmup_epochs=1)),
+        "callback": rates_during(*compiled(), halving),
+        "sqrt": compiled(scaling="sqrt")[1].learning_rate,
+        "adam": rates_during(*compiled(keras.optimizers.Adam(0.01)), epochs=1)[0],
+    }
+
+
+@trial
+def saving():
+    for name, rate in (("constant", 0.01), ("schedule", decay(0.01))):
+        model, training = compiled(sgd(rate))
+        model.fit(X, Y, batch_size=8, verbose=0)
+        model.save(f"{name}-{job.rank}.keras")
+    model.compile(sgd(0.001), "mse")
+    model.fit(X, Y, batch_size=8, verbose=0, class_weight={0: 2.0}, validation_split=0.25)
+    return {"recompiled": training.learning_rate, "weights": flat(model)}
+
+
+@trial
+def drift():
+    def meddle(batch, logs):
+        if job.rank == 2:
+            bias = model.trainable_weights[1]
+            bias.assign(bias + 0.01)
+
+    model, _ = compiled()
+    meddler = keras.callbacks.LambdaCallback(on_train_batch_end=meddle)
+    model.fit(X, Y, batch_size=2, epochs=9, verbose=0, callbacks=[meddler])
+
+
+@trial
+def not_finite():
+    broken = X.copy()
+    broken[3 * 4 * 4 + 1] = np.nan  # in rank 1's fifth batch
+    model, _ = compiled()
+    checkpoint = hl.Checkpoint("nan", every=1, keep=2)
+    model.fit(hl.shard((broken, Y), 4, shuffle=False), verbose=0, callbacks=[checkpoint])
+
+
+@trial
+def checkpoint_without_distribute():
+    model = dense()
+    model.compile("sgd", "mse")
+    model.fit(X, Y, verbose=0, callbacks=[hl.Checkpoint("never")])
+
+
+@trial
+def generator():
+    compiled()[0].fit(iter([(X, Y)]))
+
+
+results = {}
+for each in TRIALS:
+    try:
+        results[each.__name__] = each()
+    except LaunchError as error:
+        results[each.__name__] = {"error": str(error)}
+save("behaviours", results)
