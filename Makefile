@@ -14,7 +14,7 @@ test: .venv/installed-dev
 	tests/prepare.sh system
 	$(MAKE) setup lint
 	tests/prepare.sh environments
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

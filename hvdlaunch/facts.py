@@ -51,6 +51,13 @@ class HostFacts:
     gpu_problem: str | None = None
     """What nvidia-smi complained of."""
     visible_devices: str | None = None
+    granted_devices: str | None = None
+    """CUDA_VISIBLE_DEVICES as Slurm set it."""
+
+    open_mpi: str | None = None
+    mpi_has_pmix: bool = False
+    slurm_has_pmix: bool = False
+    horovod_has_mpi: bool | None = None
 
     network_id: str = ""
     """Equal on hosts that are really one machine, which share a loopback."""

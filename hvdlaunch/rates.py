@@ -72,7 +72,7 @@ class Scaling(NamedTuple):
         return {"linear": self.growth, "sqrt": math.sqrt(self.growth), "none": 1.0}[self.rule]
 
     def in_words(self, base: float, warmup_epochs: float = 0.0) -> str:
-        if self.rule == "none":
+        if self.factor == 1:
             return f"learning rate {base:g}, not scaled"
         tuned_for = self.base_batch or self.batch.per_rank
         growth = f"{self.growth:g} times the base batch" + (f" of {tuned_for}" if tuned_for else "")

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from tests.support import needs
 from tests.support.cluster import Cluster
 from tests.support.launching import SCRIPTS, Site, job_processes, wait_until
+from tests.support.slurm import Slurm
 
 settings.register_profile(
     "seeded",
@@ -65,16 +66,43 @@ def head(cluster, tmp_path, nothing_left):
         yield site
 
 
-@pytest.fixture(params=["local", "fabric", "system-ssh", "python3.6"])
+@pytest.fixture(scope="session")
+def running_slurm(running_cluster):
+    slurm = Slurm(running_cluster)
+    yield slurm
+    slurm.close()
+
+
+@pytest.fixture
+def slurm(running_slurm, nothing_left):
+    yield running_slurm
+    running_slurm.clear()
+
+
+@pytest.fixture
+def login(slurm, cluster, tmp_path):
+    """Launches from Slurm's login node."""
+    with cluster.site(tmp_path, env=slurm.env) as site:
+        yield site
+
+
+@pytest.fixture(params=["local", "fabric", "system-ssh", "python3.6", "slurm", "mpi"])
 def site(request, tmp_path, cache, nothing_left):
     """Four ranks by each way of reaching them."""
     if request.param == "local":
         made = Site(tmp_path, env=cache)
+    elif request.param == "slurm":
+        slurm = request.getfixturevalue("slurm")
+        env = {**slurm.env, **slurm.allocate("--nodelist=a,b", "--ntasks-per-node=2")}
+        made = request.getfixturevalue("cluster").site(tmp_path, env=env, hosts=None)
     else:
         cluster = request.getfixturevalue("cluster")
         options = ()
         if request.param == "system-ssh":
             cluster.ssh_file("config", "Host *\n  ControlPath /mnt/home/.ssh/%C\n")
+        elif request.param == "mpi":
+            needs.program("mpirun")
+            options = ("--controller", "mpi")
         elif request.param == "python3.6":
             options = ("--python", needs.interpreter(".venv-py36"))
         made = cluster.site(tmp_path, options=options)

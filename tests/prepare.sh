@@ -7,7 +7,8 @@ PATH=$PATH:/usr/sbin:/sbin
 system() {
     local missing=() pair
     for pair in sshd:openssh-server ssh:openssh-client ip:iproute2 nft:nftables tcsh:tcsh \
-        mpirun:openmpi-bin mpicxx:libopenmpi-dev; do
+        mpirun:openmpi-bin mpicxx:libopenmpi-dev munged:munge slurmctld:slurmctld slurmd:slurmd \
+        sbatch:slurm-client; do
         command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
     done
     [ ${#missing[@]} -gt 0 ] || return 0
@@ -48,6 +49,9 @@ environment() {
 }
 
 environments() {
+    if command -v mpicxx >/dev/null; then
+        .venv/bin/hvdlaunch setup --mpi
+    fi
     environment .venv-py36 3.6
     environment .venv-keras2 3.11 3.10
     if [ -x .venv-keras2/bin/python ]; then

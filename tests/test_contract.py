@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -66,7 +67,16 @@ def agents():
 
 
 def keepers():
-    return sorted(pid for pid, words in job_processes().items() if "agent.keeper" in words)
+    """Those of ranks. Under MPI, mpirun and orted have keepers too."""
+    ranks = (
+        pid
+        for pid, words in job_processes().items()
+        if words.startswith("/bin/sh /") and "family" in words
+    )
+    parents = {
+        int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]) for pid in ranks
+    }
+    return sorted(pid for pid in parents if "agent.keeper" in job_processes().get(pid, ""))
 
 
 FAULTS = {

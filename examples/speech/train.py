@@ -20,7 +20,7 @@ def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name in ("train", "dev", "test"):
         parser.add_argument(f"--{name}_files", required=name == "train", metavar="CSV")
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--train_batch_size", type=int, help="per rank; default 16")
     parser.add_argument("--learning_rate", type=float, default=0.002, help="for a single rank")
     parser.add_argument("--audio_sample_rate", type=int, default=8000)

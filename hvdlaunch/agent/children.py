@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import hvdlaunch
@@ -13,6 +15,14 @@ from hvdlaunch.errors import HostError, LaunchError, UsageError
 from hvdlaunch.text import ending
 
 BUNDLE = os.path.dirname(hvdlaunch.__path__[0])
+
+
+def scratch_folder() -> str:
+    """A private folder for sockets, whose paths a scheduler's TMPDIR can make too long."""
+    base = tempfile.gettempdir()
+    return tempfile.mkdtemp(
+        prefix="hvdlaunch-", dir=base if re.fullmatch(r"[\w/.-]{1,50}", base) else "/tmp"
+    )
 
 
 def module_command(module: str) -> List[str]:

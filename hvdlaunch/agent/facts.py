@@ -11,6 +11,7 @@ from hvdlaunch import packages
 from hvdlaunch.agent.children import BUNDLE
 from hvdlaunch.agent.gpus import find_gpus
 from hvdlaunch.agent.interfaces import list_interfaces, network_id
+from hvdlaunch.agent.mpifacts import find_mpi
 from hvdlaunch.wire import Message, from_native, to_native
 
 _SCRIPT_BYTES = 4 << 20
@@ -50,6 +51,7 @@ def gather(request: Message) -> Dict[str, Any]:
             {name.decode() for name in re.findall(rb"HVDLAUNCH_([A-Z0-9_]*)", source or b"")}
         ),
         **(find_gpus(env) if request["gpus"] else {"gpus": []}),
+        **(find_mpi(env, python["packages"].get("horovod")) if request["mpi"] else {}),
     }
 
 

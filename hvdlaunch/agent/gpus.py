@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import os
 import re
 from typing import Any, Dict, List, Optional, Tuple
 
@@ -15,6 +16,7 @@ _DISPLAY_CLASSES = ("0x0300", "0x0302")
 def find_gpus(env: Dict[str, str]) -> Dict[str, Any]:
     """The GPU fields of `HostFacts`."""
     facts: Dict[str, Any] = {"gpus": [], "visible_devices": env.get("CUDA_VISIBLE_DEVICES")}
+    facts["granted_devices"] = os.environ.get("HVDLAUNCH_GRANTED_GPUS")
     try:
         rows, problem = _query("gpu", "index,uuid,memory.total,name", env)
     except OSError:

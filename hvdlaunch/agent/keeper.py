@@ -9,7 +9,7 @@ import os
 import resource
 import shutil
 import signal
-from typing import Dict, Set
+from typing import Dict, List, Set
 
 from hvdlaunch import wire
 from hvdlaunch.agent import processes
@@ -65,7 +65,7 @@ class Keeper:
         with contextlib.suppress(ValueError, OSError):
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-        pipes = [fd for rank in order["ranks"] for fd in rank["pipes"]]
+        pipes = {fd for rank in order["ranks"] for fd in rank["pipes"]}
         for fd in pipes:
             os.set_inheritable(fd, False)
         # Held back until a child has shed our handler, so that it cannot swallow one.
@@ -73,7 +73,7 @@ class Keeper:
         for rank in order["ranks"]:
             pid = os.fork()
             if not pid:
-                _become(rank, order["env"])
+                _become(rank, order["env"], order.get("ignored", []))
             self._ranks[pid] = rank["rank"]
             self._tell({"type": "started", "rank": rank["rank"], "pid": pid})
         for fd in pipes:
@@ -105,7 +105,7 @@ class Keeper:
             write_all(1, wire.encode(message))
 
 
-def _become(rank: Message, shared: Dict[str, str]) -> None:
+def _become(rank: Message, shared: Dict[str, str], ignored: List[int]) -> None:
     """In a forked child: turn into the rank. Never returns."""
     status = 126
     command = [to_native(word) for word in rank["command"]]
@@ -115,6 +115,8 @@ def _become(rank: Message, shared: Dict[str, str]) -> None:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
+        for ignore in ignored:
+            signal.signal(ignore, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for target, fd in enumerate([os.open(os.devnull, os.O_RDONLY), *rank["pipes"]]):
             os.dup2(fd, target)

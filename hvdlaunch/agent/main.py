@@ -10,6 +10,7 @@ from typing import Any, Callable, Dict, Optional
 from hvdlaunch import wire
 from hvdlaunch.agent import children, facts, peers, processes
 from hvdlaunch.agent.loop import Loop
+from hvdlaunch.agent.mpi import World
 from hvdlaunch.agent.outbox import Outbox
 from hvdlaunch.agent.ranks import KILL_SECONDS, Ranks
 from hvdlaunch.errors import EXIT_UNAVAILABLE
@@ -37,6 +38,7 @@ class Agent:
         self._decoder = wire.Decoder()
         self._ranks: Optional[Ranks] = None
         self._greeter: Optional[peers.Greeter] = None
+        self._world: Optional[World] = None
         self._silent_beats = 0
         self._leaving = False
 
@@ -50,6 +52,7 @@ class Agent:
         self._loop.watch(0, self._read)
         self._beat()
         self._loop.run()
+        self._close_world()
 
     def _beat(self) -> None:
         self._outbox.send({"type": "beat"})
@@ -92,7 +95,14 @@ class Agent:
         elif kind == "stop greeting" and self._greeter:
             self._greeter.close()
         elif kind == "start":
-            self._ranks = Ranks(self._loop, self._outbox, message, self._on_end)
+            self._start(message)
+        elif kind == "open world":
+            self._world = World(self._loop, self._outbox.send, message)
+            self._outbox.send({"type": "reply", "result": self._world.script})
+        elif kind == "helper" and self._world:
+            self._world.run_helper(message["command"])
+        elif kind == "close world":
+            self._close_world()
         elif self._ranks is None:
             return
         elif kind == "abort":
@@ -103,6 +113,19 @@ class Agent:
             self._ranks.rendezvous.on_value(message)
         elif kind == "deleted":
             self._ranks.rendezvous.on_deleted(message)
+
+    def _start(self, order: Message) -> None:
+        world = self._world
+        if world:
+            for rank in order["ranks"]:
+                rank["env"] = {**world.lent[rank["rank"]], **rank["env"]}
+        on_exit = world.mirror_exit if world else lambda rank, status: None
+        self._ranks = Ranks(self._loop, self._outbox, order, on_exit, self._on_end)
+
+    def _close_world(self) -> None:
+        if self._world:
+            self._world.close()
+        self._world = None
 
     def _answer(self, question: Message) -> None:
         try:

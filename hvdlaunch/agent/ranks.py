@@ -5,20 +5,18 @@ import functools
 import os
 import shutil
 import signal
-import subprocess
 import sys
-import tempfile
 import time
 from typing import Callable, Dict, List, Set, Tuple
 
-from hvdlaunch import wire
 from hvdlaunch.agent import processes
-from hvdlaunch.agent.children import BUNDLE, module_command
+from hvdlaunch.agent.children import BUNDLE, scratch_folder
 from hvdlaunch.agent.lines import Lines
 from hvdlaunch.agent.loop import Loop
-from hvdlaunch.agent.outbox import Outbox, write_all
+from hvdlaunch.agent.outbox import Outbox
 from hvdlaunch.agent.rendezvous import Rendezvous
 from hvdlaunch.agent.reports import Reports
+from hvdlaunch.agent.spawner import Spawner
 from hvdlaunch.wire import Message, from_native
 
 KILL_SECONDS = 2.0
@@ -27,10 +25,16 @@ _READ_BYTES = 1 << 16
 
 class Ranks:
     def __init__(
-        self, loop: Loop, outbox: Outbox, order: Message, on_end: Callable[[], None]
+        self,
+        loop: Loop,
+        outbox: Outbox,
+        order: Message,
+        on_exit: Callable[[int, int], None],
+        on_end: Callable[[], None],
     ) -> None:
         self._loop = loop
         self._outbox = outbox
+        self._on_exit = on_exit
         self._on_end = on_end
         self._running: Set[int] = {rank["rank"] for rank in order["ranks"]}
         self._spared: Set[int] = set()  # from SIGTERM: they had it, or are on their way out
@@ -38,34 +42,17 @@ class Ranks:
         self._draining = False
         self._ended = False
 
-        # A socket's path is limited to about 100 bytes, which a scheduler's TMPDIR can exceed.
-        base = tempfile.gettempdir()
-        self._scratch = tempfile.mkdtemp(
-            prefix="hvdlaunch-", dir=base if len(base) < 60 else "/tmp"
-        )
+        self._scratch = scratch_folder()
         address = os.path.join(self._scratch, "hook")
         self._reports = Reports(loop, address, self._on_report)
         self.rendezvous = Rendezvous(loop, outbox.send)
-        env = _environment(order)
+        env = environment(order)
         env.update(self.rendezvous.environment(), HVDLAUNCH_SOCKET=from_native(address))
 
         ranks = [{**rank, "pipes": self._open_pipes(rank["rank"])} for rank in order["ranks"]]
-        pipes = [fd for rank in ranks for fd in rank["pipes"]]
-        (keeper_in, self._orders), (self._news, keeper_out) = os.pipe(), os.pipe()
-        self._keeper = subprocess.Popen(
-            module_command("hvdlaunch.agent.keeper"),
-            stdin=keeper_in,
-            stdout=keeper_out,
-            pass_fds=pipes,
-            start_new_session=True,
-        )
-        for fd in [keeper_in, keeper_out, *pipes]:
-            os.close(fd)
-        self._decoder = wire.Decoder()
-        loop.watch(self._news, self._hear_keeper)
-        self._order(
-            {"type": "spawn", "ranks": ranks, "env": env, "scratch": from_native(self._scratch)}
-        )
+        spawn = {"ranks": ranks, "env": env, "scratch": from_native(self._scratch)}
+        spawn["ignored"] = order["ignored"]
+        self._spawner = Spawner(loop, spawn, self._hear_keeper, self._end)
         self._tick()
 
     def abort(self) -> None:
@@ -88,12 +75,7 @@ class Ranks:
 
     def _signal(self, ranks: Set[int], number: int) -> None:
         if ranks:
-            self._order({"type": "signal", "ranks": sorted(ranks), "signal": int(number)})
-
-    def _order(self, message: Message) -> None:
-        if not self._ended:
-            with contextlib.suppress(BrokenPipeError):
-                write_all(self._orders, wire.encode(message))
+            self._spawner.signal(ranks, number)
 
     def _on_report(self, report: Message) -> None:
         if report["type"] in ("leaving", "exception"):
@@ -103,23 +85,18 @@ class Ranks:
             self._terminate({report["rank"]} - self._reports.can_checkpoint())
         self._outbox.send({**report, "type": "report", "event": report["type"]})
 
-    def _hear_keeper(self) -> None:
-        data = os.read(self._news, _READ_BYTES)
-        for message in self._decoder.feed(data):
-            if message["type"] == "exit":
-                self._reports.catch_up()
-                self._running.discard(message["rank"])
-            self._outbox.send(message)
-        if not data:
-            self._end()
+    def _hear_keeper(self, message: Message) -> None:
+        if message["type"] == "exit":
+            self._reports.catch_up()
+            self._running.discard(message["rank"])
+        self._outbox.send(message)
+        if message["type"] == "exit":
+            self._on_exit(message["rank"], message["status"])
 
-    def _end(self) -> None:
+    def _end(self, keeper_status: int) -> None:
         self._ended = True
-        self._loop.forget(self._news)
-        os.close(self._news)
-        os.close(self._orders)
-        self._keeper.wait()
-        processes.kill_descendants()  # There are some only if the keeper was killed.
+        if keeper_status:  # It was killed, and has left its ranks' processes to us.
+            processes.kill_descendants()
         for rank in sorted(self._running):
             status = -signal.SIGKILL
             self._outbox.send({"type": "exit", "rank": rank, "status": status, "signalled": False})
@@ -171,7 +148,7 @@ class Ranks:
             self._outbox.spool({"type": "output", "rank": rank, "stream": stream, "blob": lines})
 
 
-def _environment(order: Message) -> Dict[str, str]:
+def environment(order: Message) -> Dict[str, str]:
     """This host's environment, without what an enclosing job left in it, under the plan's."""
     env: Dict[str, str] = dict(order["defaults"])
     for name, value in os.environ.items():

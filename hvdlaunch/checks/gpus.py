@@ -1,4 +1,4 @@
-"""Each rank must have a GPU to itself."""
+"""Each rank must have a GPU to itself, and a CPU to feed it."""
 
 from __future__ import annotations
 
@@ -23,3 +23,7 @@ def check_gpus(plan: LaunchPlan) -> Iterator[Finding]:
             )
         if gpus and host.facts.gpu_problem:
             yield Finding(host.name, "driver", "warning", host.facts.gpu_problem)
+        node = host.spec.slurm
+        if node and node.cpus < len(gpus):
+            message = f"Slurm granted fewer CPUs ({node.cpus}) than GPUs, which will wait for data"
+            yield Finding(host.name, "cpus", "warning", message, "ask for --cpus-per-gpu=4 or so")

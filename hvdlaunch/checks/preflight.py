@@ -7,16 +7,27 @@ from collections.abc import Collection, Iterable
 from hvdlaunch.checks.files import check_files
 from hvdlaunch.checks.finding import Finding, fold_findings
 from hvdlaunch.checks.gpus import check_gpus
+from hvdlaunch.checks.mpi import check_mpi
 from hvdlaunch.checks.software import check_software
 from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.plan.model import LaunchPlan
 from hvdlaunch.text import suggestion
 
-CHECKS = ("workdir", "program", "files", "software", "same-machine", "driver", "options")
+CHECKS = (
+    "workdir",
+    "program",
+    "files",
+    "software",
+    "same-machine",
+    "driver",
+    "cpus",
+    "mpi",
+    "options",
+)
 
 
 def preflight(plan: LaunchPlan) -> list[Finding]:
-    return [*check_files(plan), *check_software(plan), *check_gpus(plan)]
+    return [*check_files(plan), *check_software(plan), *check_gpus(plan), *check_mpi(plan)]
 
 
 def enforce(findings: Iterable[Finding], skipped: Collection[str]) -> list[str]:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import click
 
 from hvdlaunch.errors import UsageError
+from hvdlaunch.slurm.allocation import allocated_nodes
+from hvdlaunch.spec.load import load_spec
 from hvdlaunch.spec.model import HOST_OPTIONS, JOB_OPTIONS, SOURCE_OPTIONS, JobSpec
 from hvdlaunch.spec.options import Option
 from hvdlaunch.spec.values import Value
@@ -29,7 +33,7 @@ def with_flags(options: Mapping[str, Option]) -> Callable[[click.Command], click
 def _flag(key: str, option: Option) -> click.Option:
     words = option.help
     default = _DEFAULTS.get(key)
-    if default and isinstance(default, (str, float)):
+    if default and isinstance(default, (str, float, int)):
         words += f" [default: {str(default).removesuffix('.0')}]"
     names = [*(option.flags or ()), key]
     if option.metavar is None:
@@ -55,3 +59,8 @@ def given(
         else:
             found[key] = Value(texts[0], flag)
     return found
+
+
+def spec_from(parsed: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
+    """The job that these flags ask for, here and now: inside a Slurm job, on its nodes."""
+    return load_spec(given(parsed), command, functools.partial(allocated_nodes, os.environ))

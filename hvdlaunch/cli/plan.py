@@ -8,10 +8,9 @@ from typing import Any
 import click
 
 from hvdlaunch.checks.preflight import enforce, preflight
-from hvdlaunch.cli.flags import ALL_OPTIONS, ENDS_AT_THE_COMMAND, given, with_flags
+from hvdlaunch.cli.flags import ALL_OPTIONS, ENDS_AT_THE_COMMAND, spec_from, with_flags
 from hvdlaunch.plan import describe
 from hvdlaunch.plan.build import make_plan
-from hvdlaunch.spec.load import load_spec
 from hvdlaunch.supervisor.rundir import RunDirectory
 from hvdlaunch.text import printable
 
@@ -25,7 +24,7 @@ from hvdlaunch.text import printable
 @click.argument("words", nargs=-1, metavar="[--] [COMMAND]...")
 def command(words: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) -> None:
     """Show the ranks, devices, arithmetic and commands that train would use. Starts no rank."""
-    spec = load_spec(given(flags), words)
+    spec = spec_from(flags, words)
     run = RunDirectory(spec).identity
     if offline:
         plan = make_plan(spec, run)

@@ -29,7 +29,10 @@ _version = values.matching(r"\d+\.\d+(\.\d+)?", "a version", "write it as in 2.1
     show_default=True,
     help="The TensorFlow to install where there is none.",
 )
-def command(python: str | None, tensorflow: str) -> None:
+@click.option(
+    "--mpi", is_flag=True, help="Insist on MPI, and build mpi4py against the same library."
+)
+def command(python: str | None, tensorflow: str, mpi: bool) -> None:
     """Give this environment TensorFlow and a Horovod built for it, and prove that they work."""
     version = _version(values.Value(tensorflow, "--tensorflow"))
     console = Console()
@@ -37,23 +40,25 @@ def command(python: str | None, tensorflow: str) -> None:
         steps = Steps(console.say)
         target = Target(os.path.expanduser(python or sys.executable), steps)
         console.say(f"setting up {target.python}; the log is {steps.log}")
-        install(target, steps, version)
-        _prove(target, console)
+        install(target, steps, version, mpi)
+        _prove(target, console, "mpi" if mpi else "gloo")
         versions = map(target.version_of, ("tensorflow", "horovod"))
         console.say("ready: TensorFlow {}, Horovod {}".format(*versions))
     finally:
         console.flush()
 
 
-def _prove(target: Target, console: Console) -> None:
-    console.say("trying an allreduce on 2 ranks")
+def _prove(target: Target, console: Console, controller: str) -> None:
+    console.say(f"trying an allreduce on 2 ranks, under {controller}")
     with tempfile.TemporaryDirectory(prefix="hvdlaunch-proof-") as folder:
         host = HostSpec(
             "localhost", 2, python=target.python, workdir=folder, env={"TF_CPP_MIN_LOG_LEVEL": "2"}
         )
         command = ("python", "-m", "hvdlaunch.runtime.proof")
         outcome = train(
-            JobSpec((host,), command=command, device="cpu", run_dir=folder), console, quiet=True
+            JobSpec((host,), command=command, device="cpu", controller=controller, run_dir=folder),
+            console,
+            quiet=True,
         )
     if outcome.status:
         raise LaunchError(

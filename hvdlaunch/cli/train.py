@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import click
 
-from hvdlaunch.cli.flags import ALL_OPTIONS, ENDS_AT_THE_COMMAND, given, with_flags
-from hvdlaunch.errors import LaunchError
-from hvdlaunch.spec.load import load_spec
+from hvdlaunch.cli.flags import ALL_OPTIONS, ENDS_AT_THE_COMMAND, spec_from, with_flags
+from hvdlaunch.errors import EXIT_DRAINED, HostError, LaunchError
+from hvdlaunch.slurm import allocation, batchjob
+from hvdlaunch.spec.model import JobSpec
+from hvdlaunch.supervisor.cluster import Interrupted
 from hvdlaunch.supervisor.console import Console
+from hvdlaunch.supervisor.events import Outcome
 from hvdlaunch.supervisor.job import train
 
 
@@ -23,14 +27,36 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
     bundled example is trained. In COMMAND, {rank}, {size}, {lr}, {batch_size}, {data.NAME} and
     {run_dir} are filled in for each rank.
     """
-    spec = load_spec(given(flags), words)
+    if allocation.is_extra_task(os.environ):
+        if os.environ["SLURM_PROCID"] == "1":
+            click.echo(
+                "warning: hvdlaunch needs no `srun`; only the first task runs the job", err=True
+            )
+        return 0
+    spec = spec_from(flags, words)
     console = Console()
     try:
-        outcome = train(spec, console)
+        try:
+            outcome = train(spec, console)
+        except Interrupted as stop:
+            outcome = Outcome("stopped", stop.status, stop.message)
         if outcome.state == "failed":
             console.write(f"error: {LaunchError(outcome.report, outcome.fix)}")
         else:
             console.say(outcome.report)
+        if outcome.state == "stopped":
+            _carry_on_in_slurm(spec, outcome, console)
     finally:
         console.flush()
     return outcome.status
+
+
+def _carry_on_in_slurm(spec: JobSpec, outcome: Outcome, console: Console) -> None:
+    if node := spec.hosts[0].slurm:
+        warned = outcome.status == EXIT_DRAINED
+        try:
+            if batchjob.carry_on(node.job, warned, spec.max_requeues, console.say):
+                console.flush()
+                batchjob.await_requeue()
+        except HostError as error:
+            console.warn(f"the job will not go on by itself: {error}")

@@ -41,10 +41,13 @@ def choose_devices(spec: JobSpec, facts: Mapping[str, HostFacts] | None) -> Devi
     if facts is None:
         return _offline(spec, hosts)
     wanted = spec.device == "gpu" or any(any(host.gpus) for host in hosts)
-    found = any(facts[host.name].nvidia_hardware for host in hosts)
+    found = any(
+        host.slurm.gpus if host.slurm else facts[host.name].nvidia_hardware for host in hosts
+    )
     if spec.device != "cpu" and (wanted or found):
         return Devices("gpu", _first(spec.ranks, _gpu_slots(hosts, facts)))
-    note = "no host has an NVIDIA GPU, so the ranks run on the CPU"
+    note = "Slurm granted no GPU" if hosts[0].slurm else "no host has an NVIDIA GPU"
+    note += ", so the ranks run on the CPU"
     slots = _first(spec.ranks, _cpu_slots(spec.ranks, hosts))
     return Devices("cpu", slots, note if spec.device == "auto" else None)
 
@@ -61,8 +64,10 @@ def _offline(spec: JobSpec, hosts: Sequence[HostSpec]) -> Devices:
 
 
 def _cpu_slots(total: int | None, hosts: Sequence[HostSpec]) -> dict[str, Slots]:
-    """Hosts without a count run one rank each, or share what --ranks leaves to them."""
-    stated = {host.name: stated_ranks(host) for host in hosts}
+    """Hosts without a count follow Slurm's tasks, share what --ranks leaves, or run one rank."""
+    tasks = {host.name: host.slurm.tasks for host in hosts if host.slurm}
+    tasks = tasks if sum(tasks.values()) >= (total or 0) else {}
+    stated = {host.name: stated_ranks(host) or tasks.get(host.name) for host in hosts}
     open_hosts = [name for name, ranks in stated.items() if not ranks]
     left = (total or 0) - sum(ranks or 0 for ranks in stated.values())
     for index, name in enumerate(open_hosts):
@@ -104,11 +109,17 @@ def _gpu_slots(hosts: Sequence[HostSpec], facts: Mapping[str, HostFacts]) -> dic
 
 
 def visible_gpus(facts: HostFacts) -> list[Gpu]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves. As in CUDA, a bad entry ends the list."""
-    if facts.visible_devices is None:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves, and never more than Slurm granted."""
+    visible = _listed(facts, facts.visible_devices)
+    return [gpu for gpu in visible if gpu in _listed(facts, facts.granted_devices)]
+
+
+def _listed(facts: HostFacts, devices: str | None) -> list[Gpu]:
+    """As in CUDA, a bad entry ends the list."""
+    if devices is None:
         return list(facts.gpus)
     visible: list[Gpu] = []
-    for entry in map(str.strip, facts.visible_devices.split(",")):
+    for entry in map(str.strip, devices.split(",")):
         named = [
             gpu
             for gpu in facts.gpus
@@ -121,6 +132,8 @@ def visible_gpus(facts: HostFacts) -> list[Gpu]:
 
 
 def _gpus_of(host: HostSpec, facts: HostFacts) -> Slots:
+    if host.slurm and not host.slurm.gpus:
+        raise HostError("Slurm granted no GPU there", "ask for GPUs, as with --gpus-per-node")
     if not facts.gpus:
         raise HostError(
             "no working GPU: " + (facts.gpu_problem or "it has no NVIDIA hardware"),
@@ -130,6 +143,7 @@ def _gpus_of(host: HostSpec, facts: HostFacts) -> Slots:
     limit = ""
     if len(gpus) < len(facts.gpus):
         limit = f" within CUDA_VISIBLE_DEVICES={facts.visible_devices}"
+        limit += f" and Slurm's grant of {facts.granted_devices}" if host.slurm else ""
     if not gpus:
         raise HostError("no GPU" + limit, "unset that variable, or train on CPUs with --device cpu")
     if host.gpus.indices:

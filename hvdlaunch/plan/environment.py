@@ -48,12 +48,23 @@ def check_variables(spec: JobSpec) -> None:
         )
 
 
-def host_defaults(host: HostPlan) -> dict[str, str]:
+def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
     """Variables that yield to any value the user or the host has set."""
     defaults = {"PYTHONUNBUFFERED": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(_GLOO_TIMEOUT_SECONDS)}
     if host.interface:
         defaults["NCCL_SOCKET_IFNAME"] = "=" + host.interface
+    if host.spec.slurm:
+        share = str(_cpus_per_rank(host))
+        defaults |= {"OMP_NUM_THREADS": share, "TF_NUM_INTRAOP_THREADS": share}
+    if plan.spec.controller == "mpi":  # NCCL carries the bulk. For the rest, plain TCP is safest.
+        defaults |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader,tcp"}
+        defaults["OMPI_MCA_btl_tcp_if_include"] = host.interface or ""
     return defaults
+
+
+def _cpus_per_rank(host: HostPlan) -> int:
+    assert host.spec.slurm
+    return max(1, host.spec.slurm.cpus // len(host.ranks))
 
 
 def host_environment(
@@ -74,8 +85,8 @@ def host_environment(
         **forwarded(environ),
         **host.spec.env,
         **{variable(name): value for name, value in settings.items() if value},
-        "HOROVOD_CONTROLLER": "gloo",
-        "HOROVOD_CPU_OPERATIONS": "gloo",
+        "HOROVOD_CONTROLLER": spec.controller,
+        "HOROVOD_CPU_OPERATIONS": spec.controller,
         "HOROVOD_SIZE": str(plan.size),
         "HOROVOD_HOSTNAME": host.label,
         "HOROVOD_GLOO_IFACE": host.interface or "",
@@ -84,7 +95,16 @@ def host_environment(
 
 def rank_environment(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[str, str]:
     shown = [rank] if plan.spec.isolate_gpus else host.ranks
+    slurm = {}
+    if host.spec.slurm:  # The agent's step is one task. To a script, each rank should be one.
+        slurm = {
+            "SLURM_PROCID": rank.rank,
+            "SLURM_LOCALID": rank.local_rank,
+            "SLURM_NTASKS": plan.size,
+            "SLURM_CPUS_PER_TASK": _cpus_per_rank(host),
+        }
     return {
+        **{name: str(value) for name, value in slurm.items()},
         **{variable(name): value for name, value in rank_values(plan, host, rank).items()},
         **{f"HOROVOD_{place.upper()}": str(getattr(rank, place)) for place in _PLACES},
         "CUDA_VISIBLE_DEVICES": ",".join(other.gpu.uuid for other in shown if other.gpu),

@@ -58,6 +58,7 @@ def _report_joining(basics: Any) -> None:
 
     @functools.wraps(original)
     def init(*arguments: Any, **keywords: Any) -> Any:
+        channel.report("joining")
         result = original(*arguments, **keywords)
         channel.report("joined")
         # Registered after Horovod's own exit hook, it runs before that one fells the other ranks.

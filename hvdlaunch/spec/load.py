@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from hvdlaunch.errors import UsageError
 from hvdlaunch.spec import hosts, values
@@ -14,6 +14,7 @@ from hvdlaunch.spec.model import (
     SPEC_FORMAT,
     HostSpec,
     JobSpec,
+    SlurmNode,
     Sources,
 )
 from hvdlaunch.spec.options import read_layers
@@ -23,15 +24,25 @@ DEFAULT_SPEC = "hvdlaunch.yaml"
 _KEYS = {"version", "defaults", "hosts", "hostfile", *HOST_OPTIONS, *JOB_OPTIONS}
 
 
-def load_spec(flags: dict[str, Value], command: Sequence[str] = ()) -> JobSpec:
-    """`flags` holds the options that were given, by spec key."""
+def load_spec(
+    flags: dict[str, Value],
+    command: Sequence[str] = (),
+    allocation: Callable[[list[str]], Mapping[str, SlurmNode]] = lambda named: {},
+) -> JobSpec:
+    """`flags` holds the options that were given, by spec key.
+
+    `allocation` gives the nodes of the enclosing Slurm job, knowing which hosts the flags name.
+    """
     sources = Sources(**read_layers(SOURCE_OPTIONS, flags))
     path = sources.config or (DEFAULT_SPEC if os.path.exists(DEFAULT_SPEC) else None)
     written = _read_file(path) if path else {}
     defaults = values.mapping(written["defaults"], HOST_OPTIONS) if "defaults" in written else {}
 
     in_file = _entries(Sources(**read_layers(SOURCE_OPTIONS, written)), os.path.dirname(path or ""))
-    chosen = _entries(sources, "") or in_file
+    named = _entries(sources, "")
+    nodes = allocation([entry.name for entry in named])
+    allocated = [hosts.Entry(name, None, {}, Value(None, "Slurm")) for name in nodes]
+    chosen = named or allocated or in_file
     described = {entry.name.lower(): entry for entry in in_file}
     for entry in in_file:
         read_layers(HOST_OPTIONS, entry.settings)  # A mistake shows even in a host left unused.
@@ -41,7 +52,10 @@ def load_spec(flags: dict[str, Value], command: Sequence[str] = ()) -> JobSpec:
         known = described.get(entry.name.lower(), entry)
         own = {} if known is entry else entry.settings
         settings = read_layers(HOST_OPTIONS, written, defaults, known.settings, flags, own)
-        return HostSpec(entry.name, entry.ranks or known.ranks, **settings)
+        node = nodes.get(entry.name)
+        return HostSpec(
+            entry.name, entry.ranks or (None if node else known.ranks), node, **settings
+        )
 
     this_machine = hosts.Entry("localhost", None, {}, Value(None, "this machine"))
     settings = read_layers(JOB_OPTIONS, written, flags)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hvdlaunch.rates import SCALINGS
 from hvdlaunch.spec import readers, values
@@ -16,11 +17,21 @@ MAX_RANKS = 1 << 16
 MAX_RANKS_PER_HOST = 1024
 
 
+class SlurmNode(NamedTuple):
+    """What the launcher's Slurm job holds on one node."""
+
+    job: str
+    cpus: int
+    tasks: int
+    gpus: int
+
+
 @dataclass(frozen=True)
 class HostSpec:
     name: str
     ranks: int | None = None
     """None: one for each GPU."""
+    slurm: SlurmNode | None = None
 
     user: str | None = option(readers.user, "NAME", "Log in as this user.", flags=("--ssh-user",))
     port: int | None = option(
@@ -130,6 +141,18 @@ class JobSpec:
     )
     grace: float = option(
         values.non_negative, "SECONDS", "Time to checkpoint when drained.", default=120.0
+    )
+    controller: str = option(
+        values.choice("gloo", "mpi"),
+        "gloo|mpi",
+        "What coordinates Horovod's ranks.",
+        default="gloo",
+    )
+    max_requeues: int = option(
+        values.integer(0), "N", "How often a Slurm job may requeue itself.", default=20
+    )
+    sbatch: dict[str, str | None] = option(
+        readers.sbatch_options, "", "Options for `hvdlaunch sbatch`.", flags=(), repeatable=True
     )
     connect_timeout: float = option(
         values.positive, "SECONDS", "Time to log in to a host.", default=12.0

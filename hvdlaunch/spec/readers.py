@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hvdlaunch import ranges
 from hvdlaunch.errors import UsageError
-from hvdlaunch.spec.values import Value, assignments, items, matching, text, word
+from hvdlaunch.spec.values import Value, assignments, items, mapping, matching, text, word
 
 user = matching(r"\w[\w.@\\$-]{0,255}", "a user name", "use letters, digits, `.`, `_` and `-`")
 interface = matching(
@@ -93,3 +93,11 @@ def manifests(value: Value) -> dict[str, str]:
 
 def names(value: Value) -> dict[str, bool]:
     return {name.strip(): True for item in items(value) for name in word(item).split(",")}
+
+
+def sbatch_options(value: Value) -> dict[str, str | None]:
+    """`nodes: 2` stands for --nodes=2, and `exclusive: true` for --exclusive."""
+    written = {"--" + key.replace("_", "-"): text(item) for key, item in mapping(value).items()}
+    return {
+        flag: None if each == "true" else each for flag, each in written.items() if each != "false"
+    }

@@ -6,7 +6,8 @@ import platform
 import subprocess
 
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.stack.recipe import Recipe, recipe_for, require_build_tools
+from hvdlaunch.stack.mpi4py import install_mpi4py
+from hvdlaunch.stack.recipe import Recipe, recipe_for, require_build_tools, require_mpi
 from hvdlaunch.stack.steps import Steps
 from hvdlaunch.stack.target import Target
 from hvdlaunch.stack.wheel import wheel_for
@@ -14,14 +15,20 @@ from hvdlaunch.stack.wheel import wheel_for
 DEFAULT_TENSORFLOW = "2.22"
 
 
-def install(target: Target, steps: Steps, tensorflow: str = DEFAULT_TENSORFLOW) -> Recipe:
+def install(
+    target: Target, steps: Steps, tensorflow: str = DEFAULT_TENSORFLOW, mpi: bool = False
+) -> Recipe:
     """Give `target` TensorFlow, unless it has one, and a Horovod that was built for it."""
+    if mpi:
+        require_mpi()
     _install_tensorflow(target, steps, tensorflow)
     recipe = recipe_for(target)
     if target.version_of("horovod") == recipe.version:
         steps.say(f"keeping Horovod {recipe.version}")
     else:
         target.pip("installing Horovod", ["install", wheel_for(recipe, target, steps)])
+    if mpi:
+        install_mpi4py(recipe, target, steps)
     return recipe
 
 

@@ -29,7 +29,11 @@ class Recipe(NamedTuple):
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(json.dumps(self, sort_keys=True).encode()).hexdigest()[:12]
+        return _key(self)
+
+    def key_of(self, *inputs: str) -> str:
+        """The key of another wheel, which depends on only some of these inputs."""
+        return _key([self.inputs[name] for name in inputs])
 
     @property
     def version(self) -> str:
@@ -39,6 +43,18 @@ class Recipe(NamedTuple):
     @property
     def mpi(self) -> bool:
         return "HOROVOD_WITH_MPI" in self.env
+
+
+def _key(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def require_mpi() -> None:
+    if not _mpi():
+        raise LaunchError(
+            "--mpi needs Open MPI's compilers, and `mpicxx` is not on the PATH",
+            "`apt install openmpi-bin libopenmpi-dev`; on a cluster, `module load openmpi`",
+        )
 
 
 def recipe_for(target: Target) -> Recipe:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import time
@@ -16,6 +17,7 @@ from hvdlaunch.supervisor import store
 from hvdlaunch.supervisor.cluster import SIGNAL_STATUSES, Cluster
 from hvdlaunch.supervisor.console import Console
 from hvdlaunch.supervisor.events import Event
+from hvdlaunch.supervisor.world import mpi_world
 from hvdlaunch.wire import Message
 
 _ABORT_SECONDS = 5.0
@@ -46,10 +48,14 @@ class Attempt:
         self._deadline: float | None = None
 
     def run(self) -> list[Event]:
-        for host in self._plan.hosts:
-            self._cluster.send(host.name, self._start_order(host))
-        while self._hosts:
-            self._handle(*self._cluster.receive(self._deadline))
+        orders = {host.name: self._start_order(host) for host in self._plan.hosts}
+        with contextlib.ExitStack() as stack:
+            if self._plan.spec.controller == "mpi":
+                stack.enter_context(mpi_world(self._cluster, self._plan, orders))
+            for name, order in orders.items():
+                self._cluster.send(name, order)
+            while self._hosts:
+                self._handle(*self._cluster.receive(self._deadline))
         if self._phase == "running":
             self._judge_options(None)
         return self._events
@@ -67,7 +73,9 @@ class Attempt:
         return {
             "type": "start",
             "ranks": ranks,
-            "defaults": environment.host_defaults(host),
+            "defaults": environment.host_defaults(plan, host),
+            # Slurm sends its warning to every process of a step. The agent acts on it for all.
+            "ignored": [int(signal.SIGUSR1)] if host.spec.slurm else [],
             "unset": sorted(environment.OWNED | {"TF_CONFIG"}),
             "env": environment.host_environment(plan, host, os.environ),
         }
@@ -77,11 +85,6 @@ class Attempt:
         if kind in store.REQUESTS:
             for name, reply in self._store.handle(host, message):
                 self._cluster.send(name, reply)
-            rank = store.joining_rank(message)
-            if rank is not None and rank not in self._joining:
-                self._joining.add(rank)
-                self._record("joining", host, {"rank": rank})
-                self._check_absence()
         elif kind == "report":
             self._on_report(self._record(message.pop("event"), host, message))
         elif kind == "started":
@@ -90,7 +93,7 @@ class Attempt:
         elif kind == "exit":
             self._on_exit(self._record(kind, host, message))
         elif kind == "signal":
-            self._on_signal(host, message["signal"])
+            self._on_signal(host, message["signal"], message.get("cause"))
         elif kind == "timeout":
             self._on_deadline()
         elif kind in ("ended", "lost") and host in self._hosts:
@@ -107,7 +110,10 @@ class Attempt:
         return event
 
     def _on_report(self, event: Event) -> None:
-        if event.kind == "joined":
+        if event.kind == "joining" and event.rank is not None:
+            self._joining.add(event.rank)
+            self._check_absence()
+        elif event.kind == "joined":
             self._pids.add((event.rank or 0, event.detail["pid"]))
         elif event.kind == "applied":
             self._ownership.note_applied(event.detail["options"])
@@ -137,9 +143,9 @@ class Attempt:
                 self._record("absent", self._plan.ranks[rank].host, {"rank": rank})
                 self._abort()
 
-    def _on_signal(self, host: str, number: int) -> None:
+    def _on_signal(self, host: str, number: int, cause: str | None) -> None:
         """A scheduler signals the agents too, so a repeated request to drain changes nothing."""
-        cause = signal.Signals(number).name + (f" on {host}" if host else "")
+        cause = cause or signal.Signals(number).name + (f" on {host}" if host else "")
         drains = number in (signal.SIGTERM, signal.SIGUSR1)
         if self._phase == "running":
             self._record(

@@ -60,7 +60,7 @@ class Cluster:
         self.on_output: Callable[[Message], None] = lambda message: None
         self._inbox: Inbox = queue.SimpleQueue()
         self._links: dict[str, Link] = {}
-        self._closed = threading.Event()
+        self.closed = threading.Event()
         self._handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Cluster:
@@ -75,7 +75,7 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed.set()
+        self.closed.set()
         self.release(list(self._links))
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
@@ -93,7 +93,7 @@ class Cluster:
             if problems and not logging_in:  # The job is off. Others may fail alike in a moment.
                 deadline = min(deadline, time.monotonic() + 1)
             patient = not (logging_in or problems)
-            name, message = self._receive_unless_signalled(None if patient else deadline)
+            name, message = self.receive_unless_signalled(None if patient else deadline)
             if message["type"] == "timeout":
                 problem = f"no answer within {seconds:g} s", "check that `ssh HOST true` returns"
                 problems.update(dict.fromkeys(logging_in, problem))
@@ -115,7 +115,7 @@ class Cluster:
         problems: dict[str, tuple[str, str | None]] = {}
         kind: type[LaunchError] = UsageError
         while waiting := questions.keys() - answers.keys() - problems.keys():
-            name, message = self._receive_unless_signalled(deadline)
+            name, message = self.receive_unless_signalled(deadline)
             if message["type"] == "timeout":
                 problem = (
                     f"its agent gave no answer within {seconds:g} s",
@@ -153,16 +153,20 @@ class Cluster:
         for link in links:
             link.close(deadline - time.monotonic())
 
-    def _receive_unless_signalled(self, deadline: float | None) -> tuple[str, Message]:
+    def receive_unless_signalled(self, deadline: float | None) -> tuple[str, Message]:
         name, message = self.receive(deadline)
         if message["type"] == "signal":
             raise Interrupted(message["signal"])
         return name, message
 
+    def request_drain(self, cause: str) -> None:
+        """From any thread. It counts as SIGUSR1 does."""
+        self._inbox.put(("", {"type": "signal", "signal": signal.SIGUSR1, "cause": cause}))
+
     def _on_signal(self, number: int, _: object) -> None:
         self._inbox.put(("", {"type": "signal", "signal": number}))
 
     def _beat(self) -> None:
-        while not self._closed.wait(wire.HEARTBEAT_SECONDS):
+        while not self.closed.wait(wire.HEARTBEAT_SECONDS):
             for link in list(self._links.values()):
                 link.beat()

@@ -20,6 +20,7 @@ from hvdlaunch.text import count, ending
 _VICTIM = re.compile(
     r"Horovod has been shut down|Horovod background loop uncaught exception"
     r"|gloo/transport/\S+\] (Connection closed by peer|Read error|Write error|writev|connect)"
+    r"|MPI_\w+ failed, see MPI output"
 )
 _HINTS = (
     (

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 class Event(NamedTuple):
     kind: str
-    """From an agent: started, exit, lost. From the store: joining. From a rank's hook: exception,
-    leaving, applied, training, checkpointed. From the launcher: stop, refused, absent."""
+    """From an agent: started, exit, lost. From a rank: joining, joined, applied, training,
+    checkpointing, checkpointed, exception, leaving. From the launcher: stop, refused, absent."""
     time: float
     host: str
     rank: int | None

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 
 from hvdlaunch.checks.preflight import enforce, preflight
+from hvdlaunch.errors import LaunchError
 from hvdlaunch.plan.build import check_spec, make_plan
 from hvdlaunch.plan.describe import summary
 from hvdlaunch.plan.devices import hosts_needed
 from hvdlaunch.plan.model import LaunchPlan, RunIdentity
+from hvdlaunch.slurm import batchjob
 from hvdlaunch.spec.model import JobSpec
 from hvdlaunch.supervisor import survey
 from hvdlaunch.supervisor.attempt import Attempt
-from hvdlaunch.supervisor.cluster import Cluster
+from hvdlaunch.supervisor.cluster import Cluster, Interrupted
 from hvdlaunch.supervisor.console import Console
 from hvdlaunch.supervisor.diagnosis import diagnose
 from hvdlaunch.supervisor.events import Outcome
@@ -39,6 +42,14 @@ def train(spec: JobSpec, console: Console, quiet: bool = False) -> Outcome:
     with contextlib.closing(RunDirectory(spec)) as run, Cluster() as cluster:
         if os.path.isdir(run.path):
             run.claim()
+        if node := spec.hosts[0].slurm:
+            watch = (
+                node.job,
+                spec.grace,
+                cluster.closed,
+                lambda: cluster.request_drain("Slurm's time limit"),
+            )
+            threading.Thread(target=batchjob.watch_time_limit, args=watch, daemon=True).start()
         plan = prepare(cluster, spec, run.identity)
         for warning in enforce(preflight(plan), spec.skip_check):
             console.warn(warning)
@@ -50,7 +61,12 @@ def train(spec: JobSpec, console: Console, quiet: bool = False) -> Outcome:
         say(f"logs are in {run.attempt_folder}")
 
         cluster.on_output = output = RankOutput(plan, run.attempt_folder, console)
-        events = Attempt(cluster, plan, console, run.log).run()
+        try:
+            events = Attempt(cluster, plan, console, run.log).run()
+        except LaunchError as error:
+            state = "stopped" if isinstance(error, Interrupted) else "failed"
+            run.end(Outcome(state, error.status, error.message, error.fix))
+            raise
         outcome = diagnose(plan, events, output.last_words)
         if outcome.rank is not None:
             log = log_path(run.attempt_folder, outcome.rank)

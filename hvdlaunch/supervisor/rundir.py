@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import hashlib
 import json
 import os
 import time
@@ -14,6 +15,7 @@ from hvdlaunch import __version__
 from hvdlaunch.errors import UsageError
 from hvdlaunch.plan.describe import as_json
 from hvdlaunch.plan.model import LaunchPlan, RunIdentity
+from hvdlaunch.slurm import batchjob
 from hvdlaunch.spec.model import JobSpec
 from hvdlaunch.supervisor.events import Event, Outcome
 
@@ -46,12 +48,20 @@ class RunDirectory:
 
     def __init__(self, spec: JobSpec) -> None:
         new_id = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
-        self._given = spec.run_dir or os.path.join(RUNS, spec.name or new_id)
+        # A requeued job runs the same command again, and must find the same folder.
+        node = spec.hosts[0].slurm
+        chain = f"slurm-{batchjob.origin(node.job)}-{_digest(spec)}" if node else None
+        batch = "SLURM_TASK_PID" in os.environ and not os.isatty(0)
+        self._given = spec.run_dir or os.path.join(
+            RUNS, spec.name or (chain if batch else None) or new_id
+        )
         self.path = os.path.expanduser(self._given)
         self._lock: IO[str] | None = None
         self._stored = read_record(self.path)
         self._record: dict[str, Any] = {"id": new_id, "attempts": [], **(self._stored or {})}
-        if spec.fresh:  # A new identity makes the old checkpoints another run's.
+        requeued = chain and chain == self._record.get("slurm") and batchjob.requeues()
+        self._record["slurm"] = chain
+        if spec.fresh and not requeued:  # A new identity makes the old checkpoints another run's.
             self._record.update(id=new_id, base_lr=None, base_batch_size=None)
         self._record["name"] = spec.name or os.path.basename(os.path.abspath(self.path))
 
@@ -122,6 +132,12 @@ class RunDirectory:
 
     def _save_record(self) -> None:
         _save(os.path.join(self.path, "run.json"), {**self._record, "format": RUN_FORMAT})
+
+
+def _digest(spec: JobSpec) -> str:
+    """Tells apart the runs of one job script."""
+    options = [(name, getattr(spec, name)) for name in sorted(spec.given)]
+    return hashlib.sha256(ascii(options).encode()).hexdigest()[:6]
 
 
 def _save(path: str, content: Any) -> None:

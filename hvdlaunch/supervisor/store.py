@@ -30,10 +30,3 @@ class Store:
             self._waiting.setdefault(place, set()).add(host)
             return []
         return [(host, reply)]
-
-
-def joining_rank(request: Message) -> int | None:
-    """The rank that has reached hvd.init(), if that is what this request shows."""
-    if request["type"] == "put" and request["scope"] == "global" and request["key"].isdigit():
-        return int(request["key"])
-    return None

@@ -29,6 +29,7 @@ def gather_facts(
         "program": program,
         "files": [*spec.data.values(), *spec.eval_data.values()],
         "gpus": spec.device != "cpu",
+        "mpi": spec.controller == "mpi",
     }
     answers = cluster.ask(
         {host.name: {**question, "workdir": workdir_of(host), "env": host.env} for host in hosts},

@@ -110,7 +110,7 @@ def shell_script(host: HostSpec, marker: str, text_only: bool) -> str:
         choose = f"python={_path(host.python)}"
     else:
         own = quote(sys.executable)
-        known = own if host.is_local else f"{_path(MANAGED_PYTHON)} {own}"
+        known = own if host.is_local and not host.slurm else f"{_path(MANAGED_PYTHON)} {own}"
         choose = f'for python in {known} python3; do [ -x "$python" ] && break; done'
     if host.activate and not host.python:
         # An activation line that brings a Python of its own means that one.
@@ -131,4 +131,6 @@ def shell_script(host: HostSpec, marker: str, text_only: bool) -> str:
             f"export HVDLAUNCH_SCRIPT={quote(script)}\n"
             "exec bash -l -c 'eval \"$HVDLAUNCH_SCRIPT\"' 9<&0 </dev/null"
         )
+    if host.slurm:  # Noted before an activation line can change it.
+        script = f'export HVDLAUNCH_GRANTED_GPUS="$CUDA_VISIBLE_DEVICES"\n{script}'
     return f"{{ printf '\\n%s shell\\n' {marker}; {enter}\n{script}\n}}\n"

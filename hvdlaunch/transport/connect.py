@@ -10,6 +10,7 @@ from hvdlaunch.errors import HostError
 from hvdlaunch.spec.model import HostSpec
 from hvdlaunch.transport.bootstrap import NoShell, quoted_lines, start_agent
 from hvdlaunch.transport.pipe import SHELL, Pipe, ProcessPipe
+from hvdlaunch.transport.srun import Srun
 from hvdlaunch.transport.ssh import Ssh
 
 
@@ -39,6 +40,8 @@ class Local:
 
 
 def transport_for(host: HostSpec) -> Transport:
+    if host.slurm:
+        return Srun(host.name, host.slurm)
     return Local() if host.is_local else Ssh(host)
 
 

@@ -103,7 +103,7 @@ class Site:
         self.launches = []
 
     def spawn(self, *command, env=None, cwd=None, **options):
-        words = [*self._prefix, "env", "-C", cwd or self.folder, *command]
+        words = [*self._prefix, "/usr/bin/env", "-C", cwd or self.folder, *command]
         launch = Launch(words, {**clean_environment(), **self._env, **(env or {})}, **options)
         self.launches.append(launch)
         return launch
@@ -116,7 +116,8 @@ class Site:
 
     def start_four(self, *arguments, **options):
         """Train on this site's four ranks."""
-        return self.start("train", "--hosts", self.hosts, *self._options, *arguments, **options)
+        hosts = ["--hosts", self.hosts] if self.hosts else []
+        return self.start("train", *hosts, *self._options, *arguments, **options)
 
     def write(self, name, text):
         path = self.folder / name

@@ -1,0 +1,1 @@
+"""Slurm: the allocation that the launcher runs in, job scripts, and requeueing."""
