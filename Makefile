@@ -1,9 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo setup test lint
+.PHONY: demo setup test test-cuda lint
 
-demo: setup
+# On a GPU machine without a CUDA compiler, the demo and the tests make do with a CPU build.
+SETUP := $(BIN)/hvdlaunch setup || $(BIN)/hvdlaunch setup --cpu
+
+demo: .venv/installed
+	$(SETUP)
 	$(BIN)/hvdlaunch train --device cpu --ranks 2
 
 setup: .venv/installed
@@ -12,9 +16,14 @@ setup: .venv/installed
 # The system's packages come first, so that Horovod is built with MPI.
 test: .venv/installed-dev
 	tests/prepare.sh system
-	$(MAKE) setup lint
+	$(MAKE) lint
+	$(SETUP)
 	tests/prepare.sh environments
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Compile, link and load Horovod against a CUDA 12 toolkit. No GPU is needed; 15 GB of disk are.
+test-cuda: .venv/installed-dev
+	$(BIN)/pytest -m cuda $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+# Some desktops compute a little, and MPS serves whoever does.
+_HARMLESS = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote-desktop", "kwin", "nvidia-cuda-mps")
 
 
 class GpuProcess(NamedTuple):
@@ -18,7 +22,14 @@ class Gpu:
     uuid: str
     name: str = "GPU"
     memory_mib: int | None = None
+    driver: str | None = None
+    capability: str | None = None
     processes: tuple[GpuProcess, ...] = ()
+    """Those that compute on it."""
+
+    @property
+    def is_mig(self) -> bool:
+        return self.uuid.startswith("MIG-")
 
 
 class Interface(NamedTuple):
@@ -33,6 +44,9 @@ class Package(NamedTuple):
     location: str
     version: str | None
     distributions: dict[str, str]
+    shadows: str | None
+    """Where another copy is, later on the path."""
+    build: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,7 +61,11 @@ class HostFacts:
     packages: dict[str, Package] = field(default_factory=dict)
 
     nvidia_hardware: bool = False
+    has_nvidia_smi: bool = False
     gpus: tuple[Gpu, ...] = ()
+    lost_gpus: Sequence[tuple[int, str]] = ()
+    """Each one's index and bus address."""
+    cuda_libraries: Sequence[str] = ()
     gpu_problem: str | None = None
     """What nvidia-smi complained of."""
     visible_devices: str | None = None
@@ -57,15 +75,24 @@ class HostFacts:
     open_mpi: str | None = None
     mpi_has_pmix: bool = False
     slurm_has_pmix: bool = False
-    horovod_has_mpi: bool | None = None
 
     network_id: str = ""
     """Equal on hosts that are really one machine, which share a loopback."""
     interfaces: tuple[Interface, ...] = ()
+    own_address: str | None = None
+    """What its name resolves to, or "". Looked up only for a Horovod that would bind there."""
+
+    in_container: bool = False
+    shm_bytes: int | None = None
+    disk_bytes: int | None = None
+    descriptors: int | None = None
 
     program_found: bool = True
-    files: dict[str, str | None] = field(default_factory=dict)
-    """For each file that was asked about, its checksum or "present", or None if it is missing."""
+    script_checksum: str | None = None
+    file_sizes: dict[str, int | None] = field(default_factory=dict)
+    """For each file that was asked about. None if it cannot be read."""
+    needs: Sequence[str] = ()
+    """Which of tensorflow and horovod the job is sure to import."""
     variables_mentioned: tuple[str, ...] = ()
     """What follows HVDLAUNCH_ anywhere in the script."""
 
@@ -74,9 +101,13 @@ class HostFacts:
         nested = {
             "packages": {name: Package(**found) for name, found in fields["packages"].items()},
             "gpus": tuple(
-                Gpu(**{**gpu, "processes": tuple(GpuProcess(*item) for item in gpu["processes"])})
-                for gpu in fields["gpus"]
+                Gpu(**{**gpu, "processes": _foreign(gpu["processes"])}) for gpu in fields["gpus"]
             ),
             "interfaces": tuple(Interface(*interface) for interface in fields["interfaces"]),
         }
         return cls(**{**fields, **nested})
+
+
+def _foreign(processes: Sequence[Sequence[Any]]) -> tuple[GpuProcess, ...]:
+    found = (GpuProcess(*process) for process in processes)
+    return tuple(each for each in found if not each.name.rpartition("/")[2].startswith(_HARMLESS))

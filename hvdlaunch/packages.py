@@ -4,6 +4,8 @@ Run as a program, it describes its own interpreter in JSON. It imports nothing f
 hvdlaunch, so that any interpreter can run the bare file.
 """
 
+import contextlib
+import glob
 import json
 import os
 import re
@@ -31,11 +33,71 @@ def find(module: str, path: List[str]) -> Optional[Dict[str, Any]]:
         match = _METADATA.fullmatch(entry)
         if match and re.fullmatch(_PROVIDERS.get(module, module), match["name"].lower()):
             providers[match["name"].lower().replace("_", "-")] = match["version"]
+    build = _BUILDS[module](location) if module in _BUILDS else {}
+    # Distributions that share a folder overwrite one another. The build tells which came last.
+    names = sorted(providers, key=lambda name: name.endswith("-cpu") == bool(build.get("cuda")))
+    later = [entry for entry in path if os.path.realpath(entry) != os.path.realpath(folder)]
+    hidden = PathFinder.find_spec(module, later)
     return {
         "location": location,
-        "version": next(iter(providers.values()), None),
+        "version": providers[names[0]] if names else None,
         "distributions": providers,
+        "shadows": os.path.dirname(hidden.origin)
+        if hidden and hidden.origin and os.path.isabs(hidden.origin)
+        else None,
+        "build": build,
     }
+
+
+def _head(*patterns: str) -> bytes:
+    """The start of the first file that matches. A library's symbols and needs are in there."""
+    for path in (path for pattern in patterns for path in sorted(glob.glob(pattern))):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(4 << 20)
+    return b""
+
+
+def _first(pattern: str, text: str) -> Optional[str]:
+    match = re.search(pattern, text)
+    return match[1] if match else None
+
+
+def _tensorflow_build(location: str) -> Dict[str, Any]:
+    """1.15 keeps its code in tensorflow_core. 2.22 states its CUDA only as a requirement."""
+    folder = glob.escape(os.path.dirname(location))
+    names = ("tensorflow", "tensorflow_core")
+    info = _head(*(f"{folder}/{name}/python/platform/build_info.py" for name in names)).decode(
+        "latin-1"
+    )
+    if not re.search(r"is_cuda_build\W+True|cuda_version_number\W+\d", info):
+        return {"cuda": False if info else None}
+    needs = _head(f"{folder}/tensorflow-*.dist-info/METADATA").decode("latin-1")
+    cards = _first(r"cuda_compute_capabilities\W+?\[(.*?)\]", info) or ""
+    return {
+        "cuda": True,
+        "cuda_version": _first(r"cuda_version(?:_number)?\W+([\d.]+)", info)
+        or _first(r"nvidia-cuda-runtime\S*?[>=]=(\d+\.\d+)", needs),
+        "cudnn_version": _first(r"cudnn_version(?:_number)?\W+(\d+)", info)
+        or _first(r"nvidia-cudnn\S*?[>=]=(\d+)", needs),
+        "capabilities": re.findall(r"(?:sm|compute)_\d+", cards),
+    }
+
+
+def _horovod_build(location: str) -> Dict[str, Any]:
+    folder = glob.escape(location)
+    library = _head(f"{folder}/tensorflow/mpi_lib*.so")
+    return {
+        "tensorflow": _first(
+            r'"tensorflow": "(.*?)"', _head(f"{folder}/metadata.json").decode("latin-1")
+        ),
+        "extension": bool(library),
+        "gloo": b"GlooAllreduce" in library,
+        "nccl": b"NCCLAllreduce" in library,
+        "mpi": b"MPIAllreduce" in library,
+    }
+
+
+_BUILDS = {"tensorflow": _tensorflow_build, "horovod": _horovod_build}
 
 
 def describe(path: List[str]) -> Dict[str, Any]:

@@ -8,7 +8,7 @@ system() {
     local missing=() pair
     for pair in sshd:openssh-server ssh:openssh-client ip:iproute2 nft:nftables tcsh:tcsh \
         mpirun:openmpi-bin mpicxx:libopenmpi-dev munged:munge slurmctld:slurmctld slurmd:slurmd \
-        sbatch:slurm-client; do
+        sbatch:slurm-client bwrap:bubblewrap; do
         command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
     done
     [ ${#missing[@]} -gt 0 ] || return 0
@@ -50,12 +50,12 @@ environment() {
 
 environments() {
     if command -v mpicxx >/dev/null; then
-        .venv/bin/hvdlaunch setup --mpi
+        .venv/bin/hvdlaunch setup --cpu --mpi
     fi
     environment .venv-py36 3.6
     environment .venv-keras2 3.11 3.10
     if [ -x .venv-keras2/bin/python ]; then
-        .venv/bin/hvdlaunch setup --python .venv-keras2/bin/python --tensorflow 2.15
+        .venv/bin/hvdlaunch setup --cpu --python .venv-keras2/bin/python --tensorflow 2.15
     fi
     [ "$(id -u)" = 0 ] || echo "The tests on SSH hosts make namespaces, so they need root." >&2
 }

@@ -186,8 +186,9 @@ def test_the_launchers_rate_and_batch_have_one_owner(local, horovod):
 
 
 def test_a_rank_that_cannot_use_its_gpu_fails(local, horovod):
-    env = {"PATH": f"{nvidia_smi.install(local.folder / 'bin', 1)}:{needs.SYSTEM_PATH}"}
-    assert "would train on the CPU" in local.run("train", env=env, status=69).err
+    env = nvidia_smi.on_path(local, 1)
+    done = local.run("train", "--skip-check", "cpu-build", env=env, status=69)
+    assert "error: rank 0 on localhost (GPU 0): this rank was given a GPU" in done.err
 
 
 @pytest.mark.parametrize("launcher", ["python", "horovodrun", "mpirun"])

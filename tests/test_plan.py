@@ -1,7 +1,6 @@
 """`hvdlaunch plan`: ranks, devices, arithmetic and commands."""
 
 import json
-import os
 import sys
 from collections import Counter
 
@@ -17,11 +16,6 @@ from tests.support import nvidia_smi
 
 def plan(site, *arguments, **options):
     return json.loads(site.run("plan", "--json", *arguments, **options).out)
-
-
-def with_gpus(site, count, **state):
-    folder = nvidia_smi.install(site.folder / "bin", count, **state)
-    return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
 def test_cross_ranks_on_uneven_hosts(local):
@@ -135,7 +129,7 @@ def test_the_factor_depends_on_the_effective_batch_alone(ranks, per_rank, accumu
     ],
 )
 def test_gpus_are_found_and_chosen(local, arguments, visible, expected):
-    env = with_gpus(local, 4, busy=[0, 2])
+    env = nvidia_smi.on_path(local, 4, busy=[0, 2])
     env |= {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
     assert [rank["gpu"]["index"] for rank in plan(local, *arguments, env=env)["ranks"]] == expected
 
@@ -150,12 +144,14 @@ def test_gpus_are_found_and_chosen(local, arguments, visible, expected):
     ],
 )
 def test_too_few_gpus(local, arguments, visible, words):
-    env = with_gpus(local, 2) | ({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
+    env = nvidia_smi.on_path(local, 2) | (
+        {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    )
     assert words in local.run("train", *arguments, "true", env=env, status=69).err
 
 
 def test_a_broken_driver_is_not_a_reason_to_use_the_cpu(local):
-    env = with_gpus(
+    env = nvidia_smi.on_path(
         local, 2, fails=[18, "Failed to initialize NVML: Driver/library version mismatch"]
     )
     assert "version mismatch" in local.run("train", "true", env=env, status=69).err
@@ -163,13 +159,13 @@ def test_a_broken_driver_is_not_a_reason_to_use_the_cpu(local):
 
 
 def test_without_gpus_the_cpu_is_announced(local):
-    env = with_gpus(local, 0)
+    env = nvidia_smi.on_path(local, 0)
     assert "no host has an NVIDIA GPU" in local.run("train", "true", env=env).err
     assert "no working GPU" in local.run("train", "--device", "gpu", "true", env=env, status=69).err
 
 
 def test_what_ranks_see_of_the_gpus(local):
-    env = with_gpus(local, 4)
+    env = nvidia_smi.on_path(local, 4)
     show = ("sh", "-c", "echo $CUDA_VISIBLE_DEVICES.")
     three, one = nvidia_smi.uuid(3), nvidia_smi.uuid(1)
     assert local.run("train", "--gpus", "3,1", *show, env=env).lines() == [f"{three},{one}."] * 2

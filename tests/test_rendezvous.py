@@ -7,7 +7,6 @@ import subprocess
 
 import pytest
 
-from hvdlaunch.errors import HostError
 from hvdlaunch.facts import HostFacts, Interface
 from hvdlaunch.plan import network
 from hvdlaunch.spec.model import HostSpec
@@ -92,7 +91,7 @@ def test_a_firewall_is_named_with_its_direction(head, cluster):
     finally:
         cluster["b"].shell("nft delete table ip wall")
     assert done.err.startswith(
-        f"error: a cannot connect to b at {cluster['b'].address} (ens5): no answer"
+        f"error: b: a cannot connect to b at {cluster['b'].address} (ens5): no answer"
     )
     assert done.err.count("error:") == 1
     assert done.seconds < 15
@@ -109,10 +108,10 @@ def test_the_fastest_shared_network_wins():
         "a": {"b": {"10.0.0.2": "ok", "10.9.0.2": "ok"}},
         "b": {"a": {"10.0.0.1": "ok", "10.9.0.1": "ok"}},
     }
-    assert network.choose(offered, dials) == {"a": "ib0", "b": "ib0"}
+    assert network.choose(offered, dials) == ({"a": "ib0", "b": "ib0"}, [])
     dials["b"]["a"] = dict.fromkeys(dials["b"]["a"], "another machine answered")
-    with pytest.raises(HostError, match="another machine answered"):
-        network.choose(offered, dials)
+    (problem,) = network.choose(offered, dials)[1]
+    assert "b cannot connect to a at 10.9.0.1 (ib0): another machine answered" in problem.message
 
 
 def test_two_horovod_jobs_share_uneven_hosts(head, horovod):

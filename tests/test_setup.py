@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.stack import patches, wheel
+from hvdlaunch.stack import cuda, patches, wheel
+from hvdlaunch.stack.install import Wishes, prepare
 from hvdlaunch.stack.recipe import recipe_for
 from hvdlaunch.stack.steps import Steps, cache_directory
 from hvdlaunch.stack.target import Target
-from tests.support import needs
+from tests.support import needs, nvidia_smi
 from tests.support.launching import Site
 
 
@@ -74,3 +75,20 @@ def test_a_second_environment_without_pip_gets_the_cached_wheel(horovod, tmp_pat
         assert words in done.err
     assert (packages / "horovod").is_dir()
     assert not (packages / "pip").exists()
+
+
+def test_a_gpu_build_without_its_compiler_says_how_to_get_one(local, monkeypatch):
+    monkeypatch.setattr(
+        cuda, "_compilers", lambda python: [local.write("nvcc", "#!/bin/sh\necho release 13.0")]
+    )
+    local.write("nvcc", "").chmod(0o755)
+    with pytest.raises(LaunchError, match=r"(?s)CUDA 12.*is release 13.0.*conda-forge"):
+        cuda.find_toolkit(12, [80], sys.executable)
+
+
+def test_plain_setup_on_a_gpu_host_keeps_a_cpu_tensorflow_and_says_so(local, horovod, monkeypatch):
+    monkeypatch.setenv("PATH", nvidia_smi.on_path(local, 1)["PATH"])
+    said = []
+    steps = Steps(said.append)
+    assert "cuda" not in prepare(Target(sys.executable, steps), steps, Wishes()).inputs
+    assert "`hvdlaunch setup --gpu` replaces it" in said[0]

@@ -95,8 +95,8 @@ def test_srun_before_hvdlaunch_starts_one_job(login, slurm):
 
 
 def test_a_heterogeneous_job_is_refused(login):
-    done = login.spawn("salloc", "-N1", ":", "-N1", HVDLAUNCH, "train", "true").finish(2)
-    assert "heterogeneous Slurm job" in done.err
+    job = Job(login, "-N1", "--wrap", "hvdlaunch train true", ":", "-N1")
+    assert "fix:" in job.wait_for("error: this is a heterogeneous Slurm job").out
 
 
 @pytest.mark.parametrize(("example", "ranks"), [("gpus.sh", 4), ("cpus.sh", 4), ("mpi.sh", 3)])

@@ -1,43 +1,41 @@
 """Gather the fields of `HostFacts`. Nothing here imports TensorFlow."""
 
-import hashlib
 import os
-import re
 import shutil
 import sys
 from typing import Any, Dict, Optional
 
 from hvdlaunch import packages
+from hvdlaunch.agent import machine, scripts
 from hvdlaunch.agent.children import BUNDLE
+from hvdlaunch.agent.files import checksum
 from hvdlaunch.agent.gpus import find_gpus
 from hvdlaunch.agent.interfaces import list_interfaces, network_id
 from hvdlaunch.agent.mpifacts import find_mpi
 from hvdlaunch.wire import Message, from_native, to_native
 
-_SCRIPT_BYTES = 4 << 20
-
 
 def gather(request: Message) -> Dict[str, Any]:
     """Enter the working directory, and describe the host as a rank would find it."""
     env = {**os.environ, **{name: to_native(value) for name, value in request["env"].items()}}
-    problem = _enter(to_native(request["workdir"]))
-    script = to_native(request["script"] or "")
-    source = _read(script) if script else None
-    files = {
-        path: "present" if os.path.isfile(os.path.expanduser(to_native(path))) else None
-        for path in request["files"]
-    }
-    if script:
-        files[request["script"]] = None if source is None else hashlib.sha256(source).hexdigest()
+    facts: Dict[str, Any] = {"workdir_problem": _enter(to_native(request["workdir"]))}
+    script, program = to_native(request["script"] or ""), to_native(request["program"] or "")
+    facts.update(scripts.scan(script))
+    facts["needs"] = sorted({*facts["needs"], *request["needs"]})
 
     search = [os.path.abspath(os.path.dirname(script))] if script.endswith(".py") else []
     search += [os.path.abspath(entry) for entry in env.get("PYTHONPATH", "").split(":") if entry]
     python = packages.describe(search + sys.path)
+    tensorflow, horovod = map(python["packages"].get, ("tensorflow", "horovod"))
+    if tensorflow and tensorflow["build"]["cuda"]:
+        facts["cuda_libraries"] = machine.cuda_libraries(env, tensorflow["location"])
+    if horovod and "+hvdlaunch" not in (horovod["version"] or ""):
+        facts["own_address"] = machine.own_address()
+
     path = os.pathsep.join([env.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-    program = request["program"]
     return {
+        **facts,
         "workdir": from_native(os.getcwd()),
-        "workdir_problem": problem,
         "home": from_native(os.path.expanduser("~")),
         "bundle": from_native(BUNDLE),
         "python": from_native(sys.executable),
@@ -45,13 +43,12 @@ def gather(request: Message) -> Dict[str, Any]:
         "packages": python["packages"],
         "network_id": network_id(),
         "interfaces": list_interfaces(),
-        "program_found": not program or bool(shutil.which(to_native(program), path=path)),
-        "files": files,
-        "variables_mentioned": sorted(
-            {name.decode() for name in re.findall(rb"HVDLAUNCH_([A-Z0-9_]*)", source or b"")}
-        ),
+        "program_found": not program or bool(shutil.which(program, path=path)),
+        "script_checksum": (checksum(script) or "")[:12] or None,
+        "file_sizes": {name: _size(to_native(name)) for name in request["files"]},
+        **machine.limits(to_native(request["run_dir"])),
         **(find_gpus(env) if request["gpus"] else {"gpus": []}),
-        **(find_mpi(env, python["packages"].get("horovod")) if request["mpi"] else {}),
+        **(find_mpi(env) if request["mpi"] else {}),
     }
 
 
@@ -66,9 +63,6 @@ def _enter(workdir: str) -> Optional[str]:
     return None
 
 
-def _read(path: str) -> Optional[bytes]:
-    try:
-        with open(path, "rb") as file:
-            return file.read(_SCRIPT_BYTES)
-    except OSError:
-        return None
+def _size(path: str) -> Optional[int]:
+    path = os.path.expanduser(path)
+    return os.path.getsize(path) if os.path.isfile(path) and os.access(path, os.R_OK) else None

@@ -4,63 +4,123 @@ import contextlib
 import glob
 import os
 import re
-from typing import Any, Dict, List, Optional, Tuple
+import shutil
+import threading
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 from hvdlaunch.agent.children import run
 
 DEADLINE_SECONDS = 10
+_INVALID_ARGUMENT = 2
 _NVIDIA = "0x10de"
 _DISPLAY_CLASSES = ("0x0300", "0x0302")
+_CARD = re.compile(r"GPU (\d+): (.*) \(UUID: (GPU-\S+)\)")
+_INSTANCE = re.compile(r"\s+(MIG \S+)\s+Device\s+\d+: \(UUID: (MIG-\S+)\)")
+_LOST = re.compile(
+    r"Unable to determine the device handle for gpu\s*(?:(\d+): )?([0-9a-f:.]+):", re.I
+)
+# Images carry nvidia-smi onto machines that have no card, where it says one of these.
+_NO_CARD = re.compile("No devices (were )?found|couldn't communicate with")
 
 
 def find_gpus(env: Dict[str, str]) -> Dict[str, Any]:
     """The GPU fields of `HostFacts`."""
-    facts: Dict[str, Any] = {"gpus": [], "visible_devices": env.get("CUDA_VISIBLE_DEVICES")}
-    facts["granted_devices"] = os.environ.get("HVDLAUNCH_GRANTED_GPUS")
-    try:
-        rows, problem = _query("gpu", "index,uuid,memory.total,name", env)
-    except OSError:
-        on_bus = _on_pci_bus()
-        problem = "it has an NVIDIA card, but nvidia-smi is not on its PATH" if on_bus else None
-        return {**facts, "nvidia_hardware": on_bus, "gpu_problem": problem}
-    users = _query("compute-apps", "gpu_uuid,pid,used_memory,process_name", env)[0] if rows else []
-    for index, uuid, memory, name in rows:
-        if index.isdigit() and uuid.startswith("GPU-"):
-            processes = [
-                [int(pid), program, _number(used)]
-                for gpu, pid, used, program in users
-                if gpu == uuid and pid.isdigit()
-            ]
-            facts["gpus"].append(
-                {
-                    "index": int(index),
-                    "uuid": uuid,
-                    "name": name,
-                    "memory_mib": _number(memory),
-                    "processes": processes,
-                }
-            )
-    # Images carry nvidia-smi onto machines that have no card, where it says one of these.
-    no_card = re.search("No devices were found|couldn't communicate with", problem or "")
-    hardware = bool(facts["gpus"]) or bool(problem and not no_card) or _on_pci_bus()
-    return {**facts, "nvidia_hardware": hardware, "gpu_problem": problem}
-
-
-def _query(kind: str, fields: str, env: Dict[str, str]) -> Tuple[List[List[str]], Optional[str]]:
-    """The rows of a query, whose last field may hold commas, and any complaint."""
-    command = ["nvidia-smi", f"--query-{kind}={fields}", "--format=csv,noheader,nounits"]
-    status, output = run(command, DEADLINE_SECONDS, env)
+    facts: Dict[str, Any] = {
+        "gpus": [],
+        "visible_devices": env.get("CUDA_VISIBLE_DEVICES"),
+        "granted_devices": os.environ.get("HVDLAUNCH_GRANTED_GPUS"),
+        "nvidia_hardware": _on_pci_bus() or os.environ.get("HVDLAUNCH_GPUS_OUTSIDE", "0") != "0",
+        "has_nvidia_smi": bool(shutil.which("nvidia-smi", path=env.get("PATH"))),
+    }
+    if not facts["has_nvidia_smi"]:
+        return facts
+    (status, listing), details, users = _at_once(
+        lambda: run(["nvidia-smi", "-L"], DEADLINE_SECONDS, env),
+        lambda: _details(env),
+        lambda: query("compute-apps", "gpu_uuid,pid,used_memory,process_name", env),
+    )
     if status is None:
-        return [], f"nvidia-smi did not answer within {DEADLINE_SECONDS} s"
-    rows, other = [], []
-    for line in filter(None, map(str.strip, output.splitlines())):
-        cells = line.split(", ", fields.count(","))
-        if len(cells) > fields.count(",") and re.match(r"\d+$|GPU-|MIG-", cells[0]):
-            rows.append(cells)
-        else:
-            other.append(line)
-    complaint = "nvidia-smi says: " + (" ".join(other)[:500] or f"status {status}")
-    return rows, complaint if status or (other and not rows) else None
+        problem = f"nvidia-smi did not answer within {DEADLINE_SECONDS} s"
+        return {**facts, "nvidia_hardware": True, "gpu_problem": problem}
+    gpus, lost = _parse_listing(listing)
+    for gpu in gpus:
+        card = gpu.pop("card")
+        if lost and card not in details:  # A lost GPU makes a query of all of them fail.
+            details.update(_details(env, "--id=" + card))
+        gpu.update(details.get(card, {}))
+        # Which instance of a card a process runs on is not told, so none counts as busy.
+        gpu["processes"] = [
+            [int(pid), program, _number(used)]
+            for uuid, pid, used, program in users
+            if uuid == gpu["uuid"] and pid.isdigit()
+        ]
+    facts.update(gpus=gpus, lost_gpus=lost)
+    if not gpus:
+        facts["gpu_problem"] = "nvidia-smi says: " + (
+            " ".join(listing.split())[:400] or f"status {status}"
+        )
+    facts["nvidia_hardware"] |= bool(gpus) or not _NO_CARD.search(listing)
+    return facts
+
+
+def _at_once(*calls: Callable[[], Any]) -> List[Any]:
+    """Without persistence mode each call takes a second, and a hung one takes its deadline."""
+    results: List[Any] = [None] * len(calls)
+
+    def work(index: int) -> None:
+        results[index] = calls[index]()
+
+    threads = [threading.Thread(target=work, args=(i,), daemon=True) for i in range(len(calls))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return results
+
+
+def _parse_listing(listing: str) -> Tuple[List[Dict[str, Any]], List[Tuple[int, str]]]:
+    """The usable devices, where MIG instances stand for their card, and the lost cards."""
+    gpus: List[Dict[str, Any]] = []
+    lost = []
+    card: Dict[str, Any] = {}
+    index = -1
+    for line in listing.splitlines():
+        whole, instance, gone = _CARD.match(line), _INSTANCE.match(line), _LOST.match(line)
+        if whole:
+            index = int(whole[1])
+            card = {"index": index, "name": whole[2], "uuid": whole[3], "card": whole[3]}
+            gpus.append(card)
+        elif instance and card:
+            gpus = [gpu for gpu in gpus if gpu is not card]
+            gpus.append({**card, "name": f"{card['name']}, {instance[1]}", "uuid": instance[2]})
+        elif gone:
+            index = int(gone[1] or index + 1)
+            lost.append((index, gone[2]))
+    return gpus, lost
+
+
+def _details(env: Dict[str, str], *options: str) -> Dict[str, Dict[str, Any]]:
+    rows = query("gpu", "uuid,memory.total,driver_version,compute_cap", env, options)
+    return {
+        uuid: {
+            "memory_mib": _number(memory),
+            "driver": driver,
+            "capability": capability if re.fullmatch(r"\d+\.\d", capability) else None,
+        }
+        for uuid, memory, driver, capability in rows
+    }
+
+
+def query(
+    kind: str, fields: str, env: Dict[str, str], options: Sequence[str] = ()
+) -> List[List[str]]:
+    """The rows of a query whose first field is a UUID. Its last field may hold commas."""
+    command = ["nvidia-smi", f"--query-{kind}={fields}", "--format=csv,noheader,nounits", *options]
+    status, output = run(command, DEADLINE_SECONDS, env)
+    if status == _INVALID_ARGUMENT and fields.endswith(",compute_cap"):  # before driver 510
+        return [[*row, ""] for row in query(kind, fields.rpartition(",")[0], env, options)]
+    rows = (line.strip().split(", ", fields.count(",")) for line in output.splitlines())
+    return [row for row in rows if len(row) > fields.count(",") and row[0].startswith("GPU-")]
 
 
 def _number(text: str) -> Optional[int]:

@@ -8,7 +8,7 @@ import traceback
 from typing import Any, Callable, Dict, Optional
 
 from hvdlaunch import wire
-from hvdlaunch.agent import children, facts, peers, processes
+from hvdlaunch.agent import children, facts, files, peers, processes
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.mpi import World
 from hvdlaunch.agent.outbox import Outbox
@@ -28,6 +28,9 @@ _QUESTIONS: Dict[str, Callable[[Message], Any]] = {
     "facts": facts.gather,
     "dial": peers.dial,
     "shard": _shard,
+    "compare": files.compare,
+    "read": files.read,
+    "write": files.write,
 }
 
 

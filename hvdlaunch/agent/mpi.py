@@ -26,7 +26,8 @@ class World:
         self._loop = loop
         self._send = send
         self._folder = scratch_folder()
-        self._env = {**environment(order), "TMPDIR": from_native(self._folder)}
+        # Without the defaults, or mpirun would hand this host's interface to all the others.
+        self._env = {**environment({**order, "defaults": {}}), "TMPDIR": from_native(self._folder)}
         self._expected = len(order["ranks"])
         self._callers: List[socket.socket] = []
         self._stubs: Dict[int, socket.socket] = {}

@@ -11,13 +11,14 @@ from typing import Callable, Dict, List, Set, Tuple
 
 from hvdlaunch.agent import processes
 from hvdlaunch.agent.children import BUNDLE, scratch_folder
+from hvdlaunch.agent.idle import IdleWatch
 from hvdlaunch.agent.lines import Lines
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import Outbox
 from hvdlaunch.agent.rendezvous import Rendezvous
 from hvdlaunch.agent.reports import Reports
 from hvdlaunch.agent.spawner import Spawner
-from hvdlaunch.wire import Message, from_native
+from hvdlaunch.wire import Message, from_native, to_native
 
 KILL_SECONDS = 2.0
 _READ_BYTES = 1 << 16
@@ -53,6 +54,16 @@ class Ranks:
         spawn = {"ranks": ranks, "env": env, "scratch": from_native(self._scratch)}
         spawn["ignored"] = order["ignored"]
         self._spawner = Spawner(loop, spawn, self._hear_keeper, self._end)
+        self._pids: Dict[int, int] = {}
+        uuids = {rank["rank"]: rank["gpu"] for rank in ranks if rank["gpu"]}
+        self._idle = IdleWatch(
+            uuids,
+            self._pids,
+            order["idle_warning"],
+            {**os.environ, "PATH": to_native(env["PATH"])},
+            outbox.send,
+        )
+        self._idle.start()
         self._tick()
 
     def abort(self) -> None:
@@ -86,7 +97,9 @@ class Ranks:
         self._outbox.send({**report, "type": "report", "event": report["type"]})
 
     def _hear_keeper(self, message: Message) -> None:
-        if message["type"] == "exit":
+        if message["type"] == "started":
+            self._pids[message["rank"]] = message["pid"]
+        else:
             self._reports.catch_up()
             self._running.discard(message["rank"])
         self._outbox.send(message)
@@ -95,6 +108,7 @@ class Ranks:
 
     def _end(self, keeper_status: int) -> None:
         self._ended = True
+        self._idle.over.set()
         if keeper_status:  # It was killed, and has left its ranks' processes to us.
             processes.kill_descendants()
         for rank in sorted(self._running):

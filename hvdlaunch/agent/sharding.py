@@ -1,12 +1,12 @@
 """Cut manifests into the shards of this host's ranks. Runs as a child of the agent."""
 
 import contextlib
-import hashlib
 import os
 from typing import Any, Dict, List, Sequence
 
 from hvdlaunch import shards
 from hvdlaunch.agent.children import answer
+from hvdlaunch.agent.files import checksum
 from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.manifests import rewrite
 from hvdlaunch.manifests.parallel import align
@@ -69,10 +69,6 @@ def _write(manifest: Manifest, rows: Sequence[int], path: str) -> None:
 
 
 def _report(manifest: Manifest, deal: List[Sequence[int]], training: bool) -> Dict[str, Any]:
-    digest = hashlib.sha256()
-    with open(manifest.path, "rb") as file:
-        for block in iter(lambda: file.read(1 << 20), b""):
-            digest.update(block)
     layout = manifest.layout
     notes = list(layout.notes)
     if rewrite.shard_delimiter(manifest) != layout.delimiter:
@@ -81,7 +77,7 @@ def _report(manifest: Manifest, deal: List[Sequence[int]], training: bool) -> Di
         notes.append("it is separated by semicolons, and so are its shards")
     size = layout.size if training and len(deal) > 1 else None
     return {
-        "sha256": digest.hexdigest(),
+        "sha256": checksum(manifest.path),
         "rows": len(manifest),
         "most": max(map(len, deal)),
         "repeated": sum(map(len, deal)) - len(manifest),

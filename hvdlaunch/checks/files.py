@@ -20,7 +20,7 @@ def check_files(plan: LaunchPlan) -> Iterator[Finding]:
                 "workdir",
                 "error",
                 f"cannot enter the directory {which}: {facts.workdir_problem}",
-                "copy the project to that path, or name its place there with --workdir",
+                "copy the project there with --sync, or name its place with --workdir",
             )
             if "workdir" not in plan.spec.skip_check:
                 continue
@@ -32,11 +32,11 @@ def check_files(plan: LaunchPlan) -> Iterator[Finding]:
                 f"`{command[0]}` is not an executable file, nor a program on the PATH",
                 "check its spelling and permissions; for a line of shell, use `sh -c LINE`",
             )
-        for path in (path for path, found in facts.files.items() if not found):
+        for path in (path for path, size in facts.file_sizes.items() if size is None):
             yield Finding(
                 host.name,
                 "files",
                 "error",
                 f"cannot read {path}" + f" in {facts.workdir}" * (not path.startswith(("/", "~"))),
-                "check the path, or copy the file to that host",
+                "check the path, or copy the file to that host, as --sync does",
             )

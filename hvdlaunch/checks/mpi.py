@@ -18,7 +18,7 @@ def check_mpi(plan: LaunchPlan) -> Iterator[Finding]:
     for host in plan.hosts:
         facts = host.facts
         problems = []
-        if facts.horovod_has_mpi is False:
+        if "horovod" in facts.packages and not facts.packages["horovod"].build["mpi"]:
             problems.append(
                 ("its Horovod was built without MPI", "run `hvdlaunch setup --mpi` there")
             )

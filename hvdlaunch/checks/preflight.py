@@ -8,26 +8,27 @@ from hvdlaunch.checks.files import check_files
 from hvdlaunch.checks.finding import Finding, fold_findings
 from hvdlaunch.checks.gpus import check_gpus
 from hvdlaunch.checks.mpi import check_mpi
+from hvdlaunch.checks.resources import check_resources
 from hvdlaunch.checks.software import check_software
 from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.plan.model import LaunchPlan
 from hvdlaunch.text import suggestion
 
 CHECKS = (
-    "workdir",
-    "program",
-    "files",
-    "software",
-    "same-machine",
-    "driver",
-    "cpus",
-    "mpi",
-    "options",
-)
+    "workdir program files software shadowing horovod loopback differences cpu-build driver card "
+    "libcuda libraries lost-gpu busy-gpu mig same-machine cpus shm disk descriptors mpi "
+    "options gpu-use"
+).split()
+"""Those that can be skipped. Too few GPUs or no network leave nothing to run."""
 
 
 def preflight(plan: LaunchPlan) -> list[Finding]:
-    return [*check_files(plan), *check_software(plan), *check_gpus(plan), *check_mpi(plan)]
+    findings = [
+        Finding(host, check, "error", message, fix) for host, check, message, fix in plan.problems
+    ]
+    for check in (check_files, check_gpus, check_software, check_resources, check_mpi):
+        findings += check(plan)
+    return findings
 
 
 def enforce(findings: Iterable[Finding], skipped: Collection[str]) -> list[str]:

@@ -18,6 +18,11 @@ from hvdlaunch.spec.options import Option
 from hvdlaunch.spec.values import Value
 
 ALL_OPTIONS = {**SOURCE_OPTIONS, **JOB_OPTIONS, **HOST_OPTIONS}
+PLACE_OPTIONS = {
+    **SOURCE_OPTIONS,
+    **HOST_OPTIONS,
+    "connect_timeout": JOB_OPTIONS["connect_timeout"],
+}
 ENDS_AT_THE_COMMAND = {"allow_interspersed_args": False}
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(JobSpec)}
 

@@ -17,6 +17,7 @@ from hvdlaunch.text import printable
 COMMANDS = {
     "train": "Run a job.",
     "plan": "Show what train would do, without starting a rank.",
+    "doctor": "Examine the hosts in depth.",
     "sbatch": "Write a Slurm job script, and submit it.",
     "setup": "Install TensorFlow and build Horovod.",
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from hvdlaunch.checks.preflight import enforce, preflight
+from hvdlaunch.checks.preflight import CHECKS, enforce, preflight
 from hvdlaunch.cli.flags import ALL_OPTIONS, ENDS_AT_THE_COMMAND, spec_from, with_flags
 from hvdlaunch.plan import describe
 from hvdlaunch.plan.build import make_plan
@@ -30,15 +30,18 @@ def command(words: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) 
         plan = make_plan(spec, run)
     else:
         from hvdlaunch.supervisor.cluster import Cluster
-        from hvdlaunch.supervisor.job import prepare
+        from hvdlaunch.supervisor.survey import prepare
 
         with Cluster() as cluster:
             plan = prepare(cluster, spec, run)
+        findings = preflight(plan)
+        # What would stop train but leaves the plan as it is shows as a warning.
+        warnings = enforce(
+            findings, {*spec.skip_check, *(each.check for each in findings if each.check in CHECKS)}
+        )
+        for warning in warnings:
+            click.echo(printable("warning: " + warning), err=True)
     if as_json:
         click.echo(json.dumps(describe.as_json(plan)))
     else:
         click.echo("\n".join([*map(printable, describe.summary(plan)), "", *describe.table(plan)]))
-    if not offline:
-        findings = preflight(plan)
-        for warning in enforce(findings, {*spec.skip_check, *(each.check for each in findings)}):
-            click.echo(printable("warning: " + warning), err=True)

@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
-import tempfile
+from typing import Any
 
 import click
 
-from hvdlaunch.errors import LaunchError
+from hvdlaunch.cli.flags import PLACE_OPTIONS, given, with_flags
+from hvdlaunch.errors import UsageError
+from hvdlaunch.ranges import fold
 from hvdlaunch.spec import values
-from hvdlaunch.spec.model import HostSpec, JobSpec
-from hvdlaunch.stack.install import DEFAULT_TENSORFLOW, install
+from hvdlaunch.spec.load import load_spec
+from hvdlaunch.spec.model import SOURCE_OPTIONS, HostSpec
+from hvdlaunch.stack.install import DEFAULT_TENSORFLOW, Wishes, finish, prepare
 from hvdlaunch.stack.steps import Steps
 from hvdlaunch.stack.target import Target
 from hvdlaunch.supervisor.console import Console
-from hvdlaunch.supervisor.job import train
+from hvdlaunch.supervisor.provision import prove, provision
 
 _version = values.matching(r"\d+\.\d+(\.\d+)?", "a version", "write it as in 2.15")
+_architectures = values.matching(
+    r"(\d{1,2}\.?\d(,|$))*", "a list of compute capabilities", "write it as in 80,90"
+)
 
 
+@with_flags(
+    {key: option for key, option in PLACE_OPTIONS.items() if key not in ("gpus", "workdir")}
+)
 @click.command("setup")
-@click.option("--python", metavar="PATH", help="Set up this interpreter's environment instead.")
 @click.option(
     "--tensorflow",
     metavar="VERSION",
@@ -30,38 +39,46 @@ _version = values.matching(r"\d+\.\d+(\.\d+)?", "a version", "write it as in 2.1
     help="The TensorFlow to install where there is none.",
 )
 @click.option(
+    "--gpu/--cpu", default=None, help="Build with CUDA and NCCL. [default: on a GPU host]"
+)
+@click.option("--cuda-arch", metavar="LIST", default="", help="Build for these cards, as in 80,90.")
+@click.option(
     "--mpi", is_flag=True, help="Insist on MPI, and build mpi4py against the same library."
 )
-def command(python: str | None, tensorflow: str, mpi: bool) -> None:
-    """Give this environment TensorFlow and a Horovod built for it, and prove that they work."""
+def command(tensorflow: str, gpu: bool | None, cuda_arch: str, mpi: bool, **flags: Any) -> None:
+    """Install TensorFlow, build Horovod for it, and prove that they work.
+
+    With --hosts, --hostfile or --config this sets up those hosts, and otherwise this environment.
+    """
+    listed = _architectures(values.Value(cuda_arch, "--cuda-arch")).replace(".", "")
+    if listed and gpu is False:
+        raise UsageError("--cuda-arch and --cpu contradict each other", "keep one of them")
     version = _version(values.Value(tensorflow, "--tensorflow"))
+    wishes = Wishes(
+        version, True if listed else gpu, list(map(int, re.findall(r"\d+", listed))), mpi
+    )
+    chosen = given(flags)
     console = Console()
     try:
-        steps = Steps(console.say)
-        target = Target(os.path.expanduser(python or sys.executable), steps)
-        console.say(f"setting up {target.python}; the log is {steps.log}")
-        install(target, steps, version, mpi)
-        _prove(target, console, "mpi" if mpi else "gloo")
-        versions = map(target.version_of, ("tensorflow", "horovod"))
-        console.say("ready: TensorFlow {}, Horovod {}".format(*versions))
+        if chosen.keys() & SOURCE_OPTIONS.keys():
+            hosts = provision(load_spec(chosen), wishes, console)
+            prove(hosts, mpi, console)
+            console.say(f"ready: {fold(host.name for host in hosts)}")
+        elif chosen.keys() - {"python"}:
+            raise UsageError("options for hosts are given, but no host", "add --hosts")
+        else:
+            _set_up_here(
+                values.word(chosen["python"]) if chosen else sys.executable, wishes, console
+            )
     finally:
         console.flush()
 
 
-def _prove(target: Target, console: Console, controller: str) -> None:
-    console.say(f"trying an allreduce on 2 ranks, under {controller}")
-    with tempfile.TemporaryDirectory(prefix="hvdlaunch-proof-") as folder:
-        host = HostSpec(
-            "localhost", 2, python=target.python, workdir=folder, env={"TF_CPP_MIN_LOG_LEVEL": "2"}
-        )
-        command = ("python", "-m", "hvdlaunch.runtime.proof")
-        outcome = train(
-            JobSpec((host,), command=command, device="cpu", controller=controller, run_dir=folder),
-            console,
-            quiet=True,
-        )
-    if outcome.status:
-        raise LaunchError(
-            "Horovod is installed, but does not work: " + outcome.report.partition("\n  log:")[0],
-            "mend the cause above, or run `hvdlaunch setup` in a new environment",
-        )
+def _set_up_here(python: str, wishes: Wishes, console: Console) -> None:
+    steps = Steps(console.say)
+    target = Target(os.path.expanduser(python), steps)
+    console.say(f"setting up {target.python}; the log is {steps.log}")
+    finish(prepare(target, steps, wishes), target, steps, wishes)
+    prove([HostSpec("localhost", python=target.python, workdir="/")], wishes.mpi, console)
+    versions = map(target.version_of, ("tensorflow", "horovod"))
+    console.say("ready: TensorFlow {}, Horovod {}".format(*versions))

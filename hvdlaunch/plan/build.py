@@ -76,6 +76,7 @@ def make_plan(
         scaling=Scaling(batch, spec.lr_scaling, base_batch),
         base_lr=spec.lr or run.base_lr,
         notes=tuple(filter(None, notes)),
+        problems=devices.problems,
     )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.facts import Gpu, HostFacts
+from hvdlaunch.plan.model import Problem
 from hvdlaunch.ranges import fold, fold_numbers
 from hvdlaunch.spec.model import MAX_RANKS_PER_HOST, HostSpec, JobSpec
 from hvdlaunch.text import count
@@ -19,6 +20,7 @@ class Devices(NamedTuple):
     slots: dict[str, Slots]
     """For each host that runs any rank, the GPU of each."""
     note: str | None = None
+    problems: tuple[Problem, ...] = ()
 
 
 def stated_ranks(host: HostSpec) -> int | None:
@@ -45,7 +47,7 @@ def choose_devices(spec: JobSpec, facts: Mapping[str, HostFacts] | None) -> Devi
         host.slurm.gpus if host.slurm else facts[host.name].nvidia_hardware for host in hosts
     )
     if spec.device != "cpu" and (wanted or found):
-        return Devices("gpu", _first(spec.ranks, _gpu_slots(hosts, facts)))
+        return _gpu_devices(spec.ranks, hosts, facts)
     note = "Slurm granted no GPU" if hosts[0].slurm else "no host has an NVIDIA GPU"
     note += ", so the ranks run on the CPU"
     slots = _first(spec.ranks, _cpu_slots(spec.ranks, hosts))
@@ -92,20 +94,41 @@ def _first(total: int | None, slots: dict[str, Slots]) -> dict[str, Slots]:
     return kept
 
 
-def _gpu_slots(hosts: Sequence[HostSpec], facts: Mapping[str, HostFacts]) -> dict[str, Slots]:
+def _gpu_devices(
+    total: int | None, hosts: Sequence[HostSpec], facts: Mapping[str, HostFacts]
+) -> Devices:
+    """A host that lacks its GPUs keeps its place, so that all else about it can be checked too."""
     slots: dict[str, Slots] = {}
-    problems: dict[tuple[str, str | None], list[str]] = {}
+    problems = []
     for host in hosts:
         try:
             slots[host.name] = _gpus_of(host, facts[host.name])
         except HostError as error:
-            problems.setdefault((error.message, error.fix), []).append(host.name)
-    if problems:
-        raise HostError.combining(
-            HostError(f"{fold(names)}: {message}", fix)
-            for (message, fix), names in problems.items()
+            slots[host.name] = [None] * (stated_ranks(host) or 1)
+            problems.append(Problem(host.name, "gpus", error.message, error.fix or ""))
+    if not problems or (total or 0) <= sum(map(len, slots.values())):
+        slots = _first(total, slots)
+    return Devices("gpu", slots, None, tuple(each for each in problems if each.host in slots))
+
+
+def _why_none(host: HostSpec, facts: HostFacts) -> HostError:
+    on_cpus = ", or train on CPUs with --device cpu"
+    problem = facts.gpu_problem or ""
+    if facts.in_container and facts.nvidia_hardware and not facts.has_nvidia_smi:
+        return HostError(
+            "the machine has GPUs, but this container was started without them",
+            "add `--gpus all` to docker run, or `--nv` to apptainer" + on_cpus,
         )
-    return slots
+    if not problem:
+        problem = "it has no NVIDIA hardware"
+        if facts.nvidia_hardware:
+            problem = "it has an NVIDIA card, but no nvidia-smi on its PATH"
+    fix = "leave the host out, mend its driver"
+    if "mismatch" in problem:
+        fix = "its driver was upgraded while in use: reboot it, leave it out"
+    elif "did not answer" in problem:
+        fix = "a GPU has hung, and `dmesg | grep Xid` says which: reboot the host, leave it out"
+    return HostError("no working GPU: " + problem, fix + on_cpus)
 
 
 def visible_gpus(facts: HostFacts) -> list[Gpu]:
@@ -125,7 +148,7 @@ def _listed(facts: HostFacts, devices: str | None) -> list[Gpu]:
             for gpu in facts.gpus
             if entry == str(gpu.index) or (len(entry) > 4 and gpu.uuid.startswith(entry))
         ]
-        if len(named) != 1 or named[0] in visible:
+        if len({gpu.index for gpu in named}) != 1 or named[0] in visible:
             break
         visible += named
     return visible
@@ -135,10 +158,7 @@ def _gpus_of(host: HostSpec, facts: HostFacts) -> Slots:
     if host.slurm and not host.slurm.gpus:
         raise HostError("Slurm granted no GPU there", "ask for GPUs, as with --gpus-per-node")
     if not facts.gpus:
-        raise HostError(
-            "no working GPU: " + (facts.gpu_problem or "it has no NVIDIA hardware"),
-            "leave the host out, mend its driver, or train on CPUs with --device cpu",
-        )
+        raise _why_none(host, facts)
     gpus = visible_gpus(facts)
     limit = ""
     if len(gpus) < len(facts.gpus):
@@ -147,18 +167,19 @@ def _gpus_of(host: HostSpec, facts: HostFacts) -> Slots:
     if not gpus:
         raise HostError("no GPU" + limit, "unset that variable, or train on CPUs with --device cpu")
     if host.gpus.indices:
-        by_index = {gpu.index: gpu for gpu in gpus}
+        by_index = {gpu.index for gpu in gpus}
         if absent := [str(index) for index in host.gpus.indices if index not in by_index]:
             raise HostError(
                 f"no GPU {fold_numbers(absent)}{limit}",
                 f"choose --gpus from {fold_numbers(map(str, by_index))}",
             )
-        gpus, limit = [by_index[index] for index in host.gpus.indices], " chosen by --gpus"
+        gpus = [gpu for index in host.gpus.indices for gpu in gpus if gpu.index == index]
+        limit = " chosen by --gpus"
     elif host.gpus.free:
         gpus, limit = [gpu for gpu in gpus if not gpu.processes], " free" + limit
         if not gpus:
             raise HostError("every GPU is in use", "wait for one, or leave out --gpus free")
-    ranks = stated_ranks(host) or len(gpus)
+    ranks = host.ranks or host.gpus.number or len(gpus)
     available = min(len(gpus), host.gpus.number or len(gpus))
     if ranks > available:
         raise HostError(

@@ -78,6 +78,8 @@ def host_environment(
         "lr_scaling": plan.scaling.rule,
         "base_batch_size": str(plan.scaling.base_batch or ""),
         "checkpoints": "resume" if spec.resume else "fresh" if spec.fresh else "",
+        "skip_check": ",".join(spec.skip_check),
+        "reduce_on": "cpu" if plan.uses_mig else "",
         "given": ",".join(sorted(spec.given)),
         "manifests": ",".join(spec.data | spec.eval_data),
     }
@@ -94,7 +96,7 @@ def host_environment(
 
 
 def rank_environment(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[str, str]:
-    shown = [rank] if plan.spec.isolate_gpus else host.ranks
+    shown = [rank] if plan.spec.isolate_gpus or plan.uses_mig else host.ranks
     slurm = {}
     if host.spec.slurm:  # The agent's step is one task. To a script, each rank should be one.
         slurm = {

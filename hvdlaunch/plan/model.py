@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from hvdlaunch.facts import Gpu, HostFacts
@@ -18,6 +19,15 @@ class RunIdentity(NamedTuple):
     base_lr: float | None = None
     base_batch_size: int | None = None
     """What earlier attempts of this run stored."""
+
+
+class Problem(NamedTuple):
+    """What keeps a plan from being carried out. The checks report it beside their own findings."""
+
+    host: str
+    check: str
+    message: str
+    fix: str
 
 
 class RankPlan(NamedTuple):
@@ -47,6 +57,10 @@ class HostPlan:
     def name(self) -> str:
         return self.spec.name
 
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [rank.gpu for rank in self.ranks if rank.gpu]
+
 
 @dataclass(frozen=True)
 class LaunchPlan:
@@ -60,6 +74,11 @@ class LaunchPlan:
     base_lr: float | None
     notes: tuple[str, ...]
     """Choices that were made for the user, to be said aloud."""
+    problems: tuple[Problem, ...] = ()
+
+    @cached_property
+    def uses_mig(self) -> bool:
+        return any(rank.gpu and rank.gpu.is_mig for rank in self.ranks)
 
     @property
     def size(self) -> int:

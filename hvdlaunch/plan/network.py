@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from hvdlaunch.errors import HostError
 from hvdlaunch.facts import HostFacts, Interface
+from hvdlaunch.plan.model import Problem
 from hvdlaunch.ranges import fold
 from hvdlaunch.spec.model import HostSpec
 
@@ -16,10 +16,6 @@ Dials = Mapping[str, Mapping[str, Mapping[str, str]]]
 
 _PRIVATE_TO_A_HOST = re.compile(r"docker|virbr|br-|lxcbr|lxdbr|cni|podman|vmnet|vboxnet")
 _PEERS_EACH = 32
-
-
-class Unconnected(HostError):
-    """Some host has no address at which all of its callers reached it."""
 
 
 def one_machine(facts: Mapping[str, HostFacts]) -> bool:
@@ -50,32 +46,34 @@ def candidates(
         private = holders[interface.address] > 1 or bool(_PRIVATE_TO_A_HOST.match(interface.name))
         return private, -networks[interface.network], -interface.speed, interface.network
 
-    found = {}
-    errors = []
-    for host in hosts:
+    def usable(host: HostSpec, interface: Interface) -> bool:
         if host.interface:
-            usable = [i for i in own[host.name] if i.name == host.interface]
-        else:
-            usable = [i for i in own[host.name] if i.address.startswith("127.") == local]
-        found[host.name] = sorted(usable, key=promise)
-        if not usable:
-            has = ", ".join(f"{i.name} ({i.address})" for i in own[host.name]) or "none"
-            errors.append(
-                HostError(
-                    f"{host.name}: no interface {host.interface or 'to other hosts'} that is up "
-                    f"and has an IPv4 address; it has {has}",
-                    "correct `interface`, or leave it out to have one found",
-                )
-            )
-    if errors:
-        raise HostError.combining(errors)
-    return found
+            return interface.name == host.interface
+        return interface.address.startswith("127.") == local
+
+    return {
+        host.name: sorted((i for i in own[host.name] if usable(host, i)), key=promise)
+        for host in hosts
+    }
 
 
-def choose(offered: Mapping[str, Sequence[Interface]], dials: Dials) -> dict[str, str]:
+def without_interface(host: HostSpec, facts: HostFacts) -> Problem:
+    has = ", ".join(f"{i.name} ({i.address})" for i in facts.interfaces) or "none"
+    return Problem(
+        host.name,
+        "network",
+        f"no interface {host.interface or 'to other hosts'} that is up and has an IPv4 "
+        f"address; it has {has}",
+        "correct `interface`, or leave it out to have one found",
+    )
+
+
+def choose(
+    offered: Mapping[str, Sequence[Interface]], dials: Dials
+) -> tuple[dict[str, str], list[Problem]]:
     """For each host, the first interface on which every caller found that very host."""
     chosen = {}
-    errors = []
+    problems = []
     for name, interfaces in offered.items():
         calls = {caller: results[name] for caller, results in dials.items() if name in results}
         failures = {
@@ -90,13 +88,8 @@ def choose(offered: Mapping[str, Sequence[Interface]], dials: Dials) -> dict[str
         chosen[name] = best.name
         if failures[best]:
             reasons = ", ".join(sorted(set(failures[best].values())))
-            errors.append(
-                HostError(
-                    f"{fold(failures[best])} cannot connect to {name} at {best.address} "
-                    f"({best.name}): {reasons}",
-                    f"let {name}'s firewall accept TCP on all ports from the job's other hosts",
-                )
-            )
-    if errors:
-        raise Unconnected.combining(errors)
-    return chosen
+            message = f"{fold(failures[best])} cannot connect to {name} at {best.address} "
+            message += f"({best.name}): {reasons}"
+            fix = "let its firewall accept TCP on all ports from the job's other hosts"
+            problems.append(Problem(name, "network", message, fix))
+    return chosen, problems

@@ -4,11 +4,13 @@ import contextlib
 import os
 import socket
 import threading
-from typing import Any, Dict, Optional
+from typing import Any, Dict, Optional, Set
 
 from hvdlaunch import wire
+from hvdlaunch.errors import LaunchError
 
 _sockets: Dict[int, Optional[socket.socket]] = {}  # by pid: a forked child must not share one
+_reported: Set[str] = set()
 _sending = threading.RLock()
 
 
@@ -27,12 +29,24 @@ def _socket() -> Optional[socket.socket]:
     return _sockets[pid]
 
 
+def has_reported(event: str) -> bool:
+    return event in _reported
+
+
 def report(event: str, **detail: Any) -> None:
+    _reported.add(event)
     with _sending, contextlib.suppress(OSError):
         line = _socket()
         if line:
             rank = int(os.environ.get("HVDLAUNCH_RANK", "0"))
             line.sendall(wire.encode({"type": event, "rank": rank, "pid": os.getpid(), **detail}))
+
+
+def report_error(error: LaunchError, text: str) -> None:
+    """An exception whose cause and fix are known."""
+    collective = getattr(error, "collective", False)
+    known = {"message": error.message, "fix": error.fix, "status": error.status}
+    report("exception", text=text, known={**known, "collective": collective})
 
 
 def drain_requested() -> bool:

@@ -7,16 +7,23 @@ from hvdlaunch.errors import HostError
 _FIX = "install a TensorFlow that suits the card and its driver, or use --device cpu"
 
 
+def no_gpu(tf: Any) -> HostError:
+    why = "its warnings above name what did not load"
+    if not tf.test.is_built_with_cuda():
+        why = "it is built without CUDA"
+    return HostError(
+        f"this rank was given a GPU, but TensorFlow {tf.__version__} has none and would train on "
+        f"the CPU: {why}",
+        "see what `hvdlaunch doctor` finds, or use --device cpu",
+    )
+
+
 def pin(tf: Any, local_rank: int, required: bool) -> None:
-    gpus = tf.config.list_physical_devices("GPU")
+    config = tf.config.experimental  # Its names are the same from TensorFlow 1.15 on.
+    gpus = config.list_physical_devices("GPU")
     if not gpus:
         if required:
-            build = "" if tf.test.is_built_with_cuda() else ", which is built without CUDA,"
-            raise HostError(
-                f"this rank was given a GPU, but TensorFlow {tf.__version__}{build} finds none "
-                "and would train on the CPU",
-                _FIX,
-            )
+            raise no_gpu(tf)
         return
     if 1 < len(gpus) <= local_rank:
         raise HostError(
@@ -25,8 +32,8 @@ def pin(tf: Any, local_rank: int, required: bool) -> None:
         )
     own = gpus[local_rank if len(gpus) > 1 else 0]
     try:
-        if tf.config.get_visible_devices("GPU") != [own]:
-            tf.config.set_visible_devices(own, "GPU")
+        if config.get_visible_devices("GPU") != [own]:
+            config.set_visible_devices(own, "GPU")
     except RuntimeError:
         raise HostError(
             "TensorFlow has taken all of the host's GPUs before this rank could choose its own",

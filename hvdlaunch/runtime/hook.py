@@ -9,7 +9,7 @@ import traceback
 from typing import Any, Optional
 
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.runtime import channel
+from hvdlaunch.runtime import channel, watchdog
 from hvdlaunch.runtime.imports import after_import
 
 _TRACEBACK_CHARACTERS = 16000
@@ -18,12 +18,18 @@ _OPTIMIZERS = (
     ("keras.src.optimizers.base_optimizer", "BaseOptimizer", "apply"),
     ("keras.src.optimizers.optimizer", "_BaseOptimizer", "apply_gradients"),
     ("keras.src.optimizers.legacy.optimizer_v2", "OptimizerV2", "apply_gradients"),
+    ("tensorflow.python.training.optimizer", "Optimizer", "apply_gradients"),
+    ("tensorflow.python.keras.optimizer_v2.optimizer_v2", "OptimizerV2", "apply_gradients"),
+    ("keras.optimizers.optimizer", "_BaseOptimizer", "apply_gradients"),
+    ("keras.optimizer_v2.optimizer_v2", "OptimizerV2", "apply_gradients"),
+    ("keras.optimizers.optimizer_v2.optimizer_v2", "OptimizerV2", "apply_gradients"),
     ("tf_keras.src.optimizers.optimizer", "_BaseOptimizer", "apply_gradients"),
 )
 
 
 def wake() -> None:
     _report_exceptions()
+    watchdog.install()
     if not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)  # A crash in C++ then shows the Python stack.
     after_import("horovod.common.basics", _report_joining)
@@ -40,14 +46,7 @@ def _report_exceptions() -> None:
             channel.report("exception", text=text)
             previous(kind, error, trace)
             return
-        collective = getattr(error, "collective", False)
-        known = {
-            "message": error.message,
-            "fix": error.fix,
-            "status": error.status,
-            "collective": collective,
-        }
-        channel.report("exception", text=text, known=known)
+        channel.report_error(error, text)
         print(f"error: {error}", file=sys.stderr)
 
     sys.excepthook = excepthook
@@ -95,7 +94,8 @@ def _report_training(owner: str, method: str, module: Any) -> None:
 
 def _rate_of(optimizer: Any) -> Optional[float]:
     try:
-        with sys.modules["tensorflow"].init_scope():
-            return float(optimizer.learning_rate.numpy())
+        tf = sys.modules["tensorflow"]
+        with tf.init_scope():  # In a graph, even looking would add operations to it.
+            return float(optimizer.learning_rate.numpy()) if tf.executing_eagerly() else None
     except Exception:  # An optimizer of any make may be here, and watching must not break it.
         return None

@@ -47,6 +47,9 @@ class HostSpec:
     activate: str | None = option(
         values.word, "LINE", "Run this in a bash login shell first, as in 'module load cuda'."
     )
+    wrapper: str | None = option(
+        readers.shell_line, "LINE", "Run inside this, as in 'apptainer exec --nv IMAGE'."
+    )
     env: dict[str, str] = option(
         readers.variables,
         "NAME[=VALUE]",
@@ -129,6 +132,16 @@ class JobSpec:
     )
     seed: int = option(values.integer(0), "N", "Seeds the order of the data.", default=0)
 
+    sync: bool = option(
+        values.switch,
+        None,
+        "Send this directory to the hosts, except what .gitignore lists.",
+        default=False,
+    )
+    sync_limit: float = option(
+        values.positive, "MB", "The most that --sync may send.", default=100.0
+    )
+
     name: str | None = option(readers.run_name, "NAME", "The run's name. Use it again to resume.")
     run_dir: str | None = option(
         values.word, "DIR", "The run's folder. [default: .hvdlaunch/runs/NAME]"
@@ -141,6 +154,15 @@ class JobSpec:
     )
     grace: float = option(
         values.non_negative, "SECONDS", "Time to checkpoint when drained.", default=120.0
+    )
+    independent: bool = option(
+        values.switch, None, "The ranks are meant to train separate models.", default=False
+    )
+    idle_warning: float = option(
+        values.positive,
+        "SECONDS",
+        "Warn if a busy rank leaves its GPU idle this long.",
+        default=300.0,
     )
     controller: str = option(
         values.choice("gloo", "mpi"),

@@ -101,3 +101,8 @@ def sbatch_options(value: Value) -> dict[str, str | None]:
     return {
         flag: None if each == "true" else each for flag, each in written.items() if each != "false"
     }
+
+
+def shell_line(value: Value) -> str:
+    """A line for the shell, or a list of words that the shell must leave alone."""
+    return shlex.join(command(value)) if isinstance(value.content, list) else word(value).strip()

@@ -1,51 +1,86 @@
-"""The order of a set-up: TensorFlow, then Horovod."""
+"""The order of a set-up: TensorFlow, then Horovod, then mpi4py."""
 
 import glob
 import os
 import platform
 import subprocess
+from typing import NamedTuple, Optional, Sequence
 
 from hvdlaunch.errors import LaunchError
+from hvdlaunch.stack import cuda
 from hvdlaunch.stack.mpi4py import install_mpi4py
 from hvdlaunch.stack.recipe import Recipe, recipe_for, require_build_tools, require_mpi
 from hvdlaunch.stack.steps import Steps
-from hvdlaunch.stack.target import Target
+from hvdlaunch.stack.target import Target, version_tuple
 from hvdlaunch.stack.wheel import wheel_for
 
 DEFAULT_TENSORFLOW = "2.22"
+_FIRST_WITH_CUDA_12 = (2, 15)  # and the first whose CUDA libraries come from pip
 
 
-def install(
-    target: Target, steps: Steps, tensorflow: str = DEFAULT_TENSORFLOW, mpi: bool = False
-) -> Recipe:
-    """Give `target` TensorFlow, unless it has one, and a Horovod that was built for it."""
-    if mpi:
+class Wishes(NamedTuple):
+    tensorflow: str = DEFAULT_TENSORFLOW
+    gpu: Optional[bool] = None
+    """None: if this machine has one."""
+    architectures: Sequence[int] = ()
+    mpi: bool = False
+
+
+def prepare(target: Target, steps: Steps, wishes: Wishes) -> Recipe:
+    """Give `target` TensorFlow, unless it has one, and work out the Horovod that suits it."""
+    if wishes.mpi:
         require_mpi()
-    _install_tensorflow(target, steps, tensorflow)
-    recipe = recipe_for(target)
+    installed = target.packages.get("tensorflow")
+    if installed and not installed["version"]:
+        raise LaunchError(
+            f"`import tensorflow` finds {installed['location']}, which no package installed",
+            "remove or rename it",
+        )
+    gpu = cuda.has_gpu() if wishes.gpu is None else wishes.gpu
+    if gpu and installed and not installed["build"]["cuda"] and not wishes.gpu:
+        steps.say(
+            "this TensorFlow cannot use the machine's GPU; `hvdlaunch setup --gpu` replaces it"
+        )
+        gpu = False
+    if installed and (installed["build"]["cuda"] or not gpu):
+        steps.say(f"keeping TensorFlow {installed['version']}")
+        _compile_bytecode(target, steps)
+    else:
+        _install_tensorflow(target, steps, wishes, gpu)
+    if not gpu:
+        return recipe_for(target)
+    major = version_tuple(target.packages["tensorflow"]["build"]["cuda_version"] or "12")[0]
+    toolkit = cuda.find_toolkit(major, wishes.architectures, target.python)
+    if major >= 11 and not os.path.isdir(target.nccl):
+        target.pip("installing NCCL", ["install", f"nvidia-nccl-cu{major}"])
+    return recipe_for(target, toolkit)
+
+
+def finish(recipe: Recipe, target: Target, steps: Steps, wishes: Wishes) -> None:
     if target.version_of("horovod") == recipe.version:
         steps.say(f"keeping Horovod {recipe.version}")
     else:
         target.pip("installing Horovod", ["install", wheel_for(recipe, target, steps)])
-    if mpi:
+    if wishes.mpi:
         install_mpi4py(recipe, target, steps)
-    return recipe
 
 
-def _install_tensorflow(target: Target, steps: Steps, version: str) -> None:
-    if "tensorflow" not in target.packages:
-        require_build_tools()  # Say so before a long download, not after it.
-        name = "tensorflow-cpu" if platform.machine() == "x86_64" else "tensorflow"
-        target.pip(f"installing TensorFlow {version}", ["install", f"{name}=={version}.*"])
-        return
-    package = target.packages["tensorflow"]
-    if not package["version"]:
-        raise LaunchError(
-            f"`import tensorflow` finds {package['location']}, which no package installed",
-            "remove or rename it",
+def _install_tensorflow(target: Target, steps: Steps, wishes: Wishes, gpu: bool) -> None:
+    require_build_tools()  # Say what is missing before a long download, not after it.
+    replaced = target.packages.get("tensorflow")
+    version = replaced["version"] if replaced else wishes.tensorflow
+    name = "tensorflow-cpu" if platform.machine() == "x86_64" else "tensorflow"
+    if gpu and version_tuple(version) >= _FIRST_WITH_CUDA_12:
+        name = "tensorflow[and-cuda]"
+        cuda.find_toolkit(12, wishes.architectures, target.python)
+    elif gpu:
+        name = "tensorflow-gpu" if version_tuple(version) < (2, 1) else "tensorflow"
+    if replaced:
+        target.pip(
+            "removing the TensorFlow that cannot use GPUs",
+            ["uninstall", "-y", *replaced["distributions"]],
         )
-    steps.say(f"keeping TensorFlow {package['version']}")
-    _compile_bytecode(target, steps)
+    target.pip(f"installing {name} {version}", ["install", f"{name}=={version}.*"])
 
 
 def _compile_bytecode(target: Target, steps: Steps) -> None:

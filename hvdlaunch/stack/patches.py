@@ -50,9 +50,60 @@ _WITHOUT_XLA = Patch(
 )
 
 
-def patches_for(tensorflow: Tuple[int, ...]) -> List[Patch]:
+_OPS = "horovod/tensorflow/mpi_ops.cc"
+_WITH_NCCL = [
+    Patch(
+        "ask the chosen nvcc which cards it knows, and not the first on the PATH",
+        "cmake/build_utils.py",
+        "['nvcc', cuda_nvcc]",
+        "[cuda_nvcc]",
+    ),
+    Patch(
+        "accept NVIDIA's wheel of NCCL, which has no libnccl.so",
+        "cmake/Modules/FindNCCL.cmake",
+        'set(NCCL_LIBNAME "nccl")',
+        'set(NCCL_LIBNAME "libnccl.so.2" "nccl")',
+    ),
+    Patch(
+        "find that NCCL without LD_LIBRARY_PATH",
+        _TARGET,
+        "$ORIGIN/../../tensorflow/python",
+        "$ORIGIN/../../tensorflow/python;$ORIGIN/../../nvidia/nccl/lib",
+    ),
+]
+_WITH_NEW_STREAMS = [
+    Patch(
+        "get the raw CUDA stream, now that AsGpuStreamValue is not exported",
+        _OPS,
+        "// Forward declaration of AsGpuStreamValue\n"
+        "namespace stream_executor {\nnamespace gpu {\n"
+        "GpuStreamHandle AsGpuStreamValue(Stream* stream);\n",
+        '#include "xla/stream_executor/stream.h"\n'
+        "namespace stream_executor {\nnamespace gpu {\n"
+        "static GpuStreamHandle AsGpuStreamValue(Stream* stream) {\n"
+        "  return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);\n}\n",
+    ),
+    Patch(
+        "drop the stream header's old place",
+        _OPS,
+        '#include "tensorflow/compiler/xla/stream_executor/stream.h"\n',
+        "",
+    ),
+    Patch(
+        "define Horovod's LOG after TensorFlow's is undefined",
+        _OPS,
+        "#undef LOG\n",
+        '#undef LOG\n#include "../common/logging.h"\n',
+    ),
+]
+
+
+def patches_for(tensorflow: Tuple[int, ...], gpu: bool) -> List[Patch]:
     """The patches for a build against that version of TensorFlow."""
-    return _ALWAYS + ([_WITHOUT_XLA] if tensorflow >= (2, 16) else [])
+    patches = _ALWAYS + (_WITH_NCCL if gpu else [])
+    if tensorflow >= (2, 16):
+        patches += [_WITHOUT_XLA, *(_WITH_NEW_STREAMS if gpu else [])]
+    return patches
 
 
 def apply(patches: Sequence[Patch], source: str) -> None:

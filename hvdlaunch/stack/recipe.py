@@ -1,5 +1,6 @@
 """Everything that a Horovod wheel depends on, which is also its key in the cache."""
 
+import glob
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ import shutil
 from typing import Any, Dict, List, NamedTuple, Optional
 
 from hvdlaunch.errors import LaunchError
+from hvdlaunch.stack.cuda import Toolkit
 from hvdlaunch.stack.patches import Patch, patches_for
 from hvdlaunch.stack.target import Target, output_of, version_tuple
 
@@ -26,10 +28,12 @@ class Recipe(NamedTuple):
     """Horovod's build switches."""
     inputs: Dict[str, Any]
     """What the result depends on besides."""
+    paths: Dict[str, str]
+    """Variables that tell the build where things are, which does not change the result."""
 
     @property
     def key(self) -> str:
-        return _key(self)
+        return _key([self.patches, self.env, self.inputs])
 
     def key_of(self, *inputs: str) -> str:
         """The key of another wheel, which depends on only some of these inputs."""
@@ -57,7 +61,7 @@ def require_mpi() -> None:
         )
 
 
-def recipe_for(target: Target) -> Recipe:
+def recipe_for(target: Target, toolkit: Optional[Toolkit] = None) -> Recipe:
     tensorflow = target.packages["tensorflow"]
     mpi = _mpi()
     env = {
@@ -79,7 +83,29 @@ def recipe_for(target: Target) -> Recipe:
         "flags": {name: os.environ.get(name) for name in _COMPILER_VARIABLES},
         "mpi": mpi,
     }
-    return Recipe(patches_for(version_tuple(tensorflow["version"])), env, inputs)
+    paths = {}
+    if toolkit:
+        cards = ",".join(map(str, toolkit.architectures))
+        env.update(
+            HOROVOD_GPU_OPERATIONS="NCCL",
+            HOROVOD_NCCL_LINK="SHARED",
+            HOROVOD_BUILD_CUDA_CC_LIST=cards,
+        )
+        nccl = glob.glob(
+            glob.escape(os.path.dirname(os.path.dirname(target.nccl))) + "/nvidia_nccl*"
+        )
+        inputs.update(cuda=toolkit.version, nccl=sorted(map(os.path.basename, nccl)))
+        paths = {
+            "HOROVOD_CUDA_HOME": toolkit.home,
+            "HOROVOD_NCCL_HOME": os.environ.get("HOROVOD_NCCL_HOME") or target.nccl,
+            # conda keeps the headers and libraries only here, where Horovod does not look.
+            "CMAKE_PREFIX_PATH": os.path.join(
+                toolkit.home, "targets", platform.machine() + "-linux"
+            ),
+        }
+    return Recipe(
+        patches_for(version_tuple(tensorflow["version"]), bool(toolkit)), env, inputs, paths
+    )
 
 
 def require_build_tools() -> None:

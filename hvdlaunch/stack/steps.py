@@ -2,18 +2,19 @@
 
 import collections
 import contextlib
+import fcntl
 import os
 import re
 import shlex
 import signal
 import subprocess
 import time
-from typing import Callable, Deque, Dict, Optional, Sequence
+from typing import Callable, Deque, Dict, Iterator, List, Optional, Sequence
 
 from hvdlaunch.errors import LaunchError
 
 _PERCENT = re.compile(r"\[ *(\d+)%\]")
-_ERROR = re.compile(r"\berror\b", re.IGNORECASE)
+_ERROR = re.compile(r"\berror:|CMake Error")
 _PROGRESS_SECONDS = 15
 
 
@@ -52,7 +53,7 @@ class Steps:
         """Run `command` with `env` added to the environment; raise if it fails."""
         self.say(title)
         tail: Deque[str] = collections.deque(maxlen=8)
-        errors: Deque[str] = collections.deque(maxlen=8)
+        errors: List[str] = []  # The first error of a build is the cause, and the rest follow.
         started = spoke = time.monotonic()
         with open(self.log, "a", encoding="utf-8", buffering=1) as log, subprocess.Popen(
             command,
@@ -69,7 +70,7 @@ class Steps:
                     line = raw.decode("utf-8", "replace").rstrip()
                     log.write(line + "\n")
                     tail.append(line[:300])
-                    if _ERROR.search(line):
+                    if len(errors) < 8 and (errors or _ERROR.search(line)):
                         errors.append(line[:300])
                     percent = _PERCENT.match(line)
                     if percent and time.monotonic() - spoke > _PROGRESS_SECONDS:
@@ -80,5 +81,18 @@ class Steps:
                     os.killpg(process.pid, signal.SIGKILL)
                 raise
         if process.returncode:
-            shown = "".join("\n  | " + line for line in (errors if len(errors) > 1 else tail))
+            shown = "".join("\n  | " + line for line in errors or tail)
             raise LaunchError(f"{title} failed{shown}\n  The whole log is {self.log}", fix)
+
+
+@contextlib.contextmanager
+def exclusive(path: str, steps: Steps) -> Iterator[None]:
+    with open(path, "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            steps.say("waiting for another set-up that shares this disk")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:
+            pass  # No locks on this file system. Wheels still appear atomically.
+        yield

@@ -11,6 +11,9 @@ from hvdlaunch import packages
 from hvdlaunch.errors import LaunchError, UsageError
 from hvdlaunch.stack.steps import Steps, cache_directory
 
+MANAGED_ENVIRONMENT = "~/.local/share/hvdlaunch/env"
+"""Where `setup --hosts` puts its environment, and where `train` looks first."""
+
 _BUNDLED_PIP = (
     "import ensurepip, glob; print(glob.glob(ensurepip.__path__[0] + '/_bundled/pip-*.whl')[0])"
 )
@@ -59,6 +62,13 @@ class Target:
         version: Optional[str] = self.packages.get(package, {}).get("version")
         return version
 
+    @property
+    def nccl(self) -> str:
+        """Where NVIDIA's wheel puts NCCL, beside TensorFlow."""
+        return os.path.join(
+            os.path.dirname(self.packages["tensorflow"]["location"]), "nvidia", "nccl"
+        )
+
     def pip(
         self, title: str, arguments: Sequence[str], env: Optional[Dict[str, str]] = None
     ) -> None:
@@ -74,6 +84,12 @@ class Target:
         wheel = output_of([self.python, "-c", _BUNDLED_PIP])
         if wheel:
             return [self.python, os.path.join(wheel, "pip")]
+        base = os.path.realpath(
+            self.python
+        )  # A system Python without ensurepip may still have pip.
+        system = output_of([base, "-I", "-c", "import pip; print(pip.__path__[0])"])
+        if system and os.path.exists(os.path.join(system, "__pip-runner__.py")):
+            return [self.python, os.path.join(system, "__pip-runner__.py")]
         uv = shutil.which("uv")
         if not uv:
             raise LaunchError(

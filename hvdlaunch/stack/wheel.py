@@ -1,6 +1,5 @@
 """Fetch, patch and compile Horovod, once for each recipe."""
 
-import fcntl
 import glob
 import hashlib
 import os
@@ -18,7 +17,7 @@ from hvdlaunch.stack.recipe import (
     Recipe,
     require_build_tools,
 )
-from hvdlaunch.stack.steps import Steps, cache_directory
+from hvdlaunch.stack.steps import Steps, cache_directory, exclusive
 from hvdlaunch.stack.target import Target
 
 _REQUIREMENTS = ["cloudpickle", "psutil", "pyyaml", "packaging"]
@@ -29,14 +28,7 @@ def wheel_for(recipe: Recipe, target: Target, steps: Steps) -> str:
     """The path of the wheel, which is built unless the cache has it."""
     folder = cache_directory("wheels", recipe.key)
     pattern = os.path.join(glob.escape(folder), "*.whl")
-    with open(os.path.join(folder, "lock"), "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            steps.say("waiting for another set-up that is building the same wheel")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        except OSError:
-            pass  # No locks on this file system. The wheel still appears atomically.
+    with exclusive(os.path.join(folder, "lock"), steps):
         if glob.glob(pattern):
             steps.say("using the cached Horovod wheel")
         else:
@@ -53,7 +45,7 @@ def _build(recipe: Recipe, target: Target, steps: Steps, work: str) -> str:
     tools = os.path.join(work, "tools")
     target.pip("installing Horovod's requirements", ["install", *_REQUIREMENTS])
     target.pip("fetching CMake and the build tools", ["install", "--target", tools, *BUILD_TOOLS])
-    env = {"PYTHONPATH": tools, **recipe.env}
+    env = {"PYTHONPATH": tools, **recipe.env, **recipe.paths}
     source = unpack(_fetch(target, work, env), work)
     patches.apply(recipe.patches, source)
 
@@ -66,7 +58,7 @@ def _build(recipe: Recipe, target: Target, steps: Steps, work: str) -> str:
     )
     steps.run(
         "compiling Horovod {} with Gloo{} (several minutes, once)".format(
-            HOROVOD_VERSION, " and MPI" if recipe.mpi else ""
+            HOROVOD_VERSION, ", MPI" * recipe.mpi + ", NCCL" * ("cuda" in recipe.inputs)
         ),
         ["env", *("-u" + name for name in strays), target.python, "setup.py", "bdist_wheel"],
         env,

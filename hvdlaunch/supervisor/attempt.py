@@ -43,6 +43,7 @@ class Attempt:
         self._hosts = {host.name for host in plan.hosts}  # that have not ended
         self._running = set(range(plan.size))
         self._joining: set[int] = set()
+        self._loners: set[int | None] = set()  # that train without having joined
         self._pids: set[tuple[int, int]] = set()  # each rank's own, and the one that runs Horovod
         self._phase = "running"  # then perhaps draining, then perhaps aborting
         self._deadline: float | None = None
@@ -66,6 +67,7 @@ class Attempt:
             {
                 "rank": rank.rank,
                 "command": command,
+                "gpu": rank.gpu and rank.gpu.uuid,
                 "env": environment.rank_environment(plan, host, rank),
             }
             for rank, command in rank_commands(plan, host)
@@ -73,6 +75,7 @@ class Attempt:
         return {
             "type": "start",
             "ranks": ranks,
+            "idle_warning": plan.spec.idle_warning,
             "defaults": environment.host_defaults(plan, host),
             # Slurm sends its warning to every process of a step. The agent acts on it for all.
             "ignored": [int(signal.SIGUSR1)] if host.spec.slurm else [],
@@ -92,6 +95,13 @@ class Attempt:
             self._record(kind, host, message)
         elif kind == "exit":
             self._on_exit(self._record(kind, host, message))
+        elif kind == "idle":
+            self._record(kind, host, message)
+            self._console.warn(
+                f"{self._plan.ranks[message['rank']]} has left its GPU idle for "
+                f"{self._plan.spec.idle_warning:g} s while using {message['cores']:.1f} CPU cores\n"
+                "  fix: unless it is still preparing data, see what `hvdlaunch doctor` finds"
+            )
         elif kind == "signal":
             self._on_signal(host, message["signal"], message.get("cause"))
         elif kind == "timeout":
@@ -119,6 +129,7 @@ class Attempt:
             self._ownership.note_applied(event.detail["options"])
         elif event.kind == "training" and self._phase == "running":
             self._judge_options(event.detail["rate"])
+            self._check_unity(event.rank)
         elif event.kind == "exception" and (event.rank, event.detail["pid"]) in self._pids:
             self._deadline = self._deadline or time.monotonic() + _EXIT_AFTER_EXCEPTION_SECONDS
 
@@ -128,6 +139,15 @@ class Attempt:
                 self._console.warn(warning)
         except LaunchError as error:
             self._record("refused", "", {"message": error.message, "fix": error.fix})
+            self._abort()
+
+    def _check_unity(self, rank: int | None) -> None:
+        if rank not in self._joining:
+            self._loners.add(rank)
+        if len(self._loners) == 2 and not self._plan.spec.independent and self._phase == "running":
+            message = f"the ranks train without Horovod, as {self._plan.size} separate models"
+            fix = "call hl.init() and hl.distribute(model), or add --independent if that is meant"
+            self._record("refused", "", {"message": message, "fix": fix})
             self._abort()
 
     def _on_exit(self, event: Event) -> None:

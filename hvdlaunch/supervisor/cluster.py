@@ -38,7 +38,7 @@ class Interrupted(LaunchError):
     """A signal came before any rank was started."""
 
     def __init__(self, number: int) -> None:
-        super().__init__(f"stopped by {signal.Signals(number).name} before any rank was started")
+        super().__init__(f"stopped by {signal.Signals(number).name} before training began")
         self.status = SIGNAL_STATUSES[number]
 
 
@@ -82,6 +82,13 @@ class Cluster:
 
     def connect(self, hosts: Sequence[HostSpec], seconds: float) -> None:
         """Start an agent on every host, or raise one error that names all that failed."""
+        if problems := self.try_to_connect(hosts, seconds, wait_for_all=False):
+            raise folded(problems, HostError)
+
+    def try_to_connect(
+        self, hosts: Sequence[HostSpec], seconds: float, wait_for_all: bool = True
+    ) -> dict[str, tuple[str, str | None]]:
+        """Returns the reason and the fix for each host that failed."""
         for host in hosts:
             self._links[host.name] = Link(host, seconds, self._inbox, lambda m: self.on_output(m))
         starting = {host.name for host in hosts}
@@ -90,21 +97,24 @@ class Cluster:
         # Links time out by themselves, but for a name look-up, which nothing can interrupt.
         deadline = time.monotonic() + seconds + 1
         while starting:
-            if problems and not logging_in:  # The job is off. Others may fail alike in a moment.
+            off = problems and not wait_for_all
+            if off and not logging_in:  # The job is off. Others may fail alike in a moment.
                 deadline = min(deadline, time.monotonic() + 1)
-            patient = not (logging_in or problems)
+            patient = not (logging_in or off)
             name, message = self.receive_unless_signalled(None if patient else deadline)
             if message["type"] == "timeout":
                 problem = f"no answer within {seconds:g} s", "check that `ssh HOST true` returns"
                 problems.update(dict.fromkeys(logging_in, problem))
-                break
+                self.release(logging_in)
+                starting = starting - logging_in if wait_for_all else set()
+                logging_in.clear()
+                continue
             logging_in.discard(name)
             if message["type"] != "login":
                 starting.discard(name)
             if message["type"] == "lost":
                 problems[name] = message["reason"], message["fix"]
-        if problems:
-            raise folded(problems, HostError)
+        return problems
 
     def ask(self, questions: Mapping[str, Message], seconds: float | None = None) -> dict[str, Any]:
         """Each host's answer to its question, or one error for all that had none."""

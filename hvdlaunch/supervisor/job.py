@@ -8,13 +8,11 @@ import threading
 
 from hvdlaunch.checks.preflight import enforce, preflight
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.plan.build import check_spec, make_plan
+from hvdlaunch.plan.build import check_spec
 from hvdlaunch.plan.describe import summary
 from hvdlaunch.plan.devices import hosts_needed
-from hvdlaunch.plan.model import LaunchPlan, RunIdentity
 from hvdlaunch.slurm import batchjob
 from hvdlaunch.spec.model import JobSpec
-from hvdlaunch.supervisor import survey
 from hvdlaunch.supervisor.attempt import Attempt
 from hvdlaunch.supervisor.cluster import Cluster, Interrupted
 from hvdlaunch.supervisor.console import Console
@@ -23,21 +21,11 @@ from hvdlaunch.supervisor.events import Outcome
 from hvdlaunch.supervisor.output import RankOutput, log_path
 from hvdlaunch.supervisor.rundir import RunDirectory
 from hvdlaunch.supervisor.staging import stage_shards
+from hvdlaunch.supervisor.survey import survey
+from hvdlaunch.supervisor.sync import project_files, sync
 
 
-def prepare(cluster: Cluster, spec: JobSpec, run: RunIdentity) -> LaunchPlan:
-    """Connect, and plan from what the hosts really have."""
-    check_spec(spec, run)
-    hosts = hosts_needed(spec)
-    cluster.connect(hosts, spec.connect_timeout)
-    facts = survey.gather_facts(cluster, spec, hosts)
-    used = [host.spec for host in make_plan(spec, run, facts).hosts]
-    used_facts = {host.name: facts[host.name] for host in used}
-    cluster.release(facts.keys() - used_facts.keys())
-    return make_plan(spec, run, used_facts, survey.choose_interfaces(cluster, used, used_facts))
-
-
-def train(spec: JobSpec, console: Console, quiet: bool = False) -> Outcome:
+def train(spec: JobSpec, console: Console) -> Outcome:
     """Raises if no rank could be started."""
     with contextlib.closing(RunDirectory(spec)) as run, Cluster() as cluster:
         if os.path.isdir(run.path):
@@ -50,15 +38,19 @@ def train(spec: JobSpec, console: Console, quiet: bool = False) -> Outcome:
                 lambda: cluster.request_drain("Slurm's time limit"),
             )
             threading.Thread(target=batchjob.watch_time_limit, args=watch, daemon=True).start()
-        plan = prepare(cluster, spec, run.identity)
+        check_spec(spec, run.identity)
+        files = project_files(spec) if spec.sync else {}
+        cluster.connect(hosts_needed(spec), spec.connect_timeout)
+        if spec.sync:
+            sync(cluster, spec, hosts_needed(spec), files, console)
+        plan = survey(cluster, spec, run.identity)
         for warning in enforce(preflight(plan), spec.skip_check):
             console.warn(warning)
-        say = (lambda line: None) if quiet else console.say
         for line in summary(plan):
-            say(line)
+            console.say(line)
         run.claim()
         run.begin(plan, stage_shards(cluster, plan, console))
-        say(f"logs are in {run.attempt_folder}")
+        console.say(f"logs are in {run.attempt_folder}")
 
         cluster.on_output = output = RankOutput(plan, run.attempt_folder, console)
         try:

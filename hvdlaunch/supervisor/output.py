@@ -19,7 +19,7 @@ def log_path(folder: str, rank: int) -> str:
 class RankOutput:
     """Called on the thread that reads a host's pipe, so a flood never queues behind control."""
 
-    def __init__(self, plan: LaunchPlan, folder: str, console: Console) -> None:
+    def __init__(self, plan: LaunchPlan, folder: str | None, console: Console | None) -> None:
         self._console = console
         self._folder = folder
         self._prefixes = [f"[{rank.host}:{rank.rank}] ".encode() for rank in plan.ranks]
@@ -32,12 +32,13 @@ class RankOutput:
         rank = message["rank"]
         if message["type"] == "dropped":
             notice = f"{count(message['lines'], 'line')} of rank {rank}'s output were dropped"
-            self._console.warn(notice + ": it prints faster than the connection carries")
+            self._warn(notice + ": it prints faster than the connection carries")
             self._log(rank, f"[hvdlaunch: {notice}]\n".encode())
             return
         lines = message["blob"]
         self._log(rank, lines)
-        self._console.rank_output(self._prefixes[rank], message["stream"], lines)
+        if self._console:
+            self._console.rank_output(self._prefixes[rank], message["stream"], lines)
         if message["stream"] == 2:
             self._tails[rank] = (self._tails[rank] + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
 
@@ -45,7 +46,13 @@ class RankOutput:
         """The end of the rank's standard error."""
         return readable(self._tails[rank]).decode()
 
+    def _warn(self, words: str) -> None:
+        if self._console:
+            self._console.warn(words)
+
     def _log(self, rank: int, lines: bytes) -> None:
+        if self._folder is None:
+            return
         # Opened each time, since thousands of ranks would otherwise use up our descriptors.
         try:
             with open(log_path(self._folder, rank), "ab") as file:
@@ -53,4 +60,4 @@ class RankOutput:
         except OSError as error:
             if not self._complained:
                 self._complained = True
-                self._console.warn(f"cannot write logs in {self._folder}: {error.strerror}")
+                self._warn(f"cannot write logs in {self._folder}: {error.strerror}")

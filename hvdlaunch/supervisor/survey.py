@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 
 from hvdlaunch.facts import HostFacts
 from hvdlaunch.plan import network
+from hvdlaunch.plan.build import check_spec, make_plan
 from hvdlaunch.plan.commands import script_of, uses_job_interpreter
+from hvdlaunch.plan.devices import hosts_needed
+from hvdlaunch.plan.model import LaunchPlan, Problem, RunIdentity
 from hvdlaunch.spec.model import HostSpec, JobSpec
 from hvdlaunch.supervisor.cluster import Cluster
 from hvdlaunch.transport.bootstrap import workdir_of
@@ -17,17 +21,44 @@ _DIAL_SECONDS = 4.0
 _LINGER_SECONDS = 0.3
 
 
-def gather_facts(
-    cluster: Cluster, spec: JobSpec, hosts: Sequence[HostSpec]
+def prepare(cluster: Cluster, spec: JobSpec, run: RunIdentity, together: bool = True) -> LaunchPlan:
+    check_spec(spec, run)
+    cluster.connect(hosts_needed(spec), spec.connect_timeout)
+    return survey(cluster, spec, run, together=together)
+
+
+def survey(
+    cluster: Cluster,
+    spec: JobSpec,
+    run: RunIdentity,
+    together: bool = True,
+    needs_horovod: bool = False,
+) -> LaunchPlan:
+    """Plan from what the connected hosts really have, and let go of those that stay idle."""
+    needs = ["tensorflow", "horovod"] if needs_horovod or not spec.command else []
+    facts = _gather_facts(cluster, spec, run, needs)
+    used = [host.spec for host in make_plan(spec, run, facts).hosts]
+    used_facts = {host.name: facts[host.name] for host in used}
+    cluster.release(facts.keys() - used_facts.keys())
+    interfaces, problems = _choose_interfaces(cluster, used, used_facts) if together else ({}, [])
+    plan = make_plan(spec, run, used_facts, interfaces)
+    return dataclasses.replace(plan, problems=(*plan.problems, *problems))
+
+
+def _gather_facts(
+    cluster: Cluster, spec: JobSpec, run: RunIdentity, needs: list[str]
 ) -> dict[str, HostFacts]:
+    hosts, script = hosts_needed(spec), script_of(spec.command)
     program = (
         None if uses_job_interpreter(spec.command) or "{" in spec.command[0] else spec.command[0]
     )
     question = {
         "type": "facts",
-        "script": script_of(spec.command),
+        "script": script,
+        "needs": needs,
+        "run_dir": run.directory,
         "program": program,
-        "files": [*spec.data.values(), *spec.eval_data.values()],
+        "files": [*spec.data.values(), *spec.eval_data.values(), *filter(None, [script])],
         "gpus": spec.device != "cpu",
         "mpi": spec.controller == "mpi",
     }
@@ -38,11 +69,13 @@ def gather_facts(
     return {name: HostFacts.from_wire(fields) for name, fields in answers.items()}
 
 
-def choose_interfaces(
+def _choose_interfaces(
     cluster: Cluster, hosts: Sequence[HostSpec], facts: Mapping[str, HostFacts]
-) -> dict[str, str]:
+) -> tuple[dict[str, str], list[Problem]]:
     """Have the hosts call one another, unless they are all one machine."""
     offered = network.candidates(hosts, facts)
+    if lacking := [host for host in hosts if not offered[host.name]]:
+        return {}, [network.without_interface(host, facts[host.name]) for host in lacking]
     if network.one_machine(facts):
         return network.choose(offered, {})
     names = list(offered)
@@ -60,7 +93,7 @@ def choose_interfaces(
         for name in names
     }
 
-    def dial(linger: float) -> dict[str, str]:
+    def dial(linger: float) -> tuple[dict[str, str], list[Problem]]:
         question = {"type": "dial", "timeout": _DIAL_SECONDS, "linger": linger}
         questions = {
             name: {**question, "peers": [peers[peer] for peer in network.peers_of(names, index)]}
@@ -68,10 +101,9 @@ def choose_interfaces(
         }
         return network.choose(offered, cluster.ask(questions, _FACTS_SECONDS))
 
-    try:
-        return dial(_LINGER_SECONDS)
-    except network.Unconnected:
-        return dial(_DIAL_SECONDS)  # The address that suits everyone may just be slow.
-    finally:
-        for name in names:
-            cluster.send(name, {"type": "stop greeting"})
+    chosen, problems = dial(_LINGER_SECONDS)
+    if problems:
+        chosen, problems = dial(_DIAL_SECONDS)  # The address that suits everyone may just be slow.
+    for name in names:
+        cluster.send(name, {"type": "stop greeting"})
+    return chosen, problems

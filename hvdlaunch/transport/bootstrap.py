@@ -18,11 +18,11 @@ from shlex import quote
 import hvdlaunch
 from hvdlaunch.errors import HostError
 from hvdlaunch.spec.model import HostSpec
+from hvdlaunch.stack.target import MANAGED_ENVIRONMENT
 from hvdlaunch.transport import bundle
 from hvdlaunch.transport.pipe import Pipe
 
 START_SECONDS = 120
-MANAGED_PYTHON = "~/.local/share/hvdlaunch/env/bin/python"
 # The working directory must not shadow the standard library, and `ps` should stay readable.
 _STUB = (
     "import sys; sys.path = [p for p in sys.path if p]; "
@@ -83,6 +83,8 @@ def _not_started(host: HostSpec, timed_out: bool, words: str) -> HostError:
     fix = "give --python the path of a Python 3.6 or later on that host"
     if host.activate:
         fix = f"try `{host.activate}` in `bash -l` on that host, and check --python"
+    if host.wrapper:
+        fix = "the wrapper must pass its input through (docker run -i), and hold a python3"
     return HostError(f"the agent {what}{quoted_lines(words)}", fix)
 
 
@@ -108,11 +110,17 @@ def shell_script(host: HostSpec, marker: str, text_only: bool) -> str:
     boot = _boot_source() + f"boot({marker!r}, {bundle.digest()!r}, {text_only})\n"
     if host.python:
         choose = f"python={_path(host.python)}"
+    elif host.wrapper:
+        choose = "python=python3"
     else:
         own = quote(sys.executable)
-        known = own if host.is_local and not host.slurm else f"{_path(MANAGED_PYTHON)} {own}"
+        known = (
+            own
+            if host.is_local and not host.slurm
+            else f"{_path(MANAGED_ENVIRONMENT + '/bin/python')} {own}"
+        )
         choose = f'for python in {known} python3; do [ -x "$python" ] && break; done'
-    if host.activate and not host.python:
+    if host.activate and not (host.python or host.wrapper):
         # An activation line that brings a Python of its own means that one.
         choose += '\n[ "$(command -v python3)" = "$unactivated" ] || python=python3'
     script = (
@@ -120,6 +128,17 @@ def shell_script(host: HostSpec, marker: str, text_only: bool) -> str:
         f'exec "$python" -c {quote(_STUB)} hvdlaunch-agent'
     )
     enter = f"cd {_path(workdir_of(host))} 2>/dev/null"
+    if host.wrapper:
+        # A container inherits no variables, so what was learnt outside it goes in as arguments.
+        inside = (
+            '[ -z "$1" ] || export HVDLAUNCH_GRANTED_GPUS="$1"\n'
+            f'export HVDLAUNCH_GPUS_OUTSIDE="$2"; {enter}\n{script}'
+        )
+        script = (
+            "outside=$(timeout 10 nvidia-smi -L 2>/dev/null </dev/null | grep -c ^GPU)\n"
+            f'set -- /bin/sh -c {quote(inside)} sh "$HVDLAUNCH_GRANTED_GPUS" "$outside"\n'
+            f"""eval {quote(f'exec {host.wrapper} "$@"')}"""
+        )
     if host.activate:
         # The profile and the user's line get no input, so they can neither prompt nor eat ours.
         script = (

@@ -5,6 +5,7 @@ reports; they have not been compared with a real card.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -24,6 +25,11 @@ def install(folder, count=0, host=0, **state):
     return folder
 
 
+def on_path(site, count, **state):
+    """The variables with which a local launch finds these GPUs."""
+    return {"PATH": f"{install(site.folder / 'bin', count, **state)}:{os.environ['PATH']}"}
+
+
 def main(arguments):
     state = json.loads(Path(sys.argv[0] + ".json").read_text())
     time.sleep(state.get("hang", 0))
@@ -31,30 +37,35 @@ def main(arguments):
         status, words = state["fails"]
         print(words)
         return status
-    gpus = [
-        {
-            "index": index,
-            "uuid": uuid(index, state["host"]),
-            "name": state.get("name", "NVIDIA A100-SXM4-40GB"),
-            "memory.total": 40960,
-        }
-        for index in range(state["count"])
-    ]
+    gpus = [_gpu(state, index) for index in range(state["count"])]
+    lost = state.get("lost")
+    complaint = (
+        "Unable to determine the device handle for GPU 0000:3B:00.0: GPU is lost.  "
+        "Reboot the system to recover this GPU"
+    )
     if not gpus:
         print("No devices were found")
         return 6
+    if arguments == ["-L"]:
+        for gpu in gpus:
+            index = gpu["index"]
+            print(
+                complaint if index == lost else "GPU {index}: {name} (UUID: {uuid})".format(**gpu)
+            )
+            for n in range(state.get("mig", 0) if index == 0 else 0):
+                print(f"  MIG 3g.20gb     Device  {n}: (UUID: MIG{uuid(100 + n)[3:]})")
+        return 0 if lost is None else 15
+    assert arguments[1] == "--format=csv,noheader,nounits"
+    chosen = [word.removeprefix("--id=") for word in arguments[2:]]
+    if lost is not None and not chosen:
+        print(complaint)
+        return 15
     query, _, fields = arguments[0].partition("=")
-    assert arguments[1:] == ["--format=csv,noheader,nounits"]
-    rows = gpus
+    rows = [gpu for gpu in gpus if not chosen or gpu["uuid"] in chosen]
     if query == "--query-compute-apps":
+        user = {"process_name": state.get("user", "python"), "used_memory": state.get("used", 900)}
         rows = [
-            {
-                "gpu_uuid": gpus[i]["uuid"],
-                "pid": 4000 + i,
-                "process_name": "python",
-                "used_memory": 900,
-            }
-            for i in state.get("busy", [])
+            {"gpu_uuid": gpus[i]["uuid"], "pid": 4000 + i, **user} for i in state.get("busy", [])
         ]
     for row in rows:
         for field in set(fields.split(",")) - row.keys():
@@ -62,6 +73,19 @@ def main(arguments):
             return 2
         print(", ".join(str(row[field]) for field in fields.split(",")))
     return 0
+
+
+def _gpu(state, index):
+    driver = state.get("driver", "550.54.15")
+    return {
+        "index": index,
+        "uuid": uuid(index, state["host"]),
+        "name": state.get("name", "NVIDIA A100-SXM4-40GB"),
+        "memory.total": 40960,
+        "driver_version": driver,
+        "utilization.gpu": state.get("use", 0),
+        **({"compute_cap": state.get("capability", "8.0")} if driver >= "510" else {}),
+    }
 
 
 if __name__ == "__main__":

@@ -1,0 +1,62 @@
+"""Facts about the host itself: its limits, its CUDA libraries, and whether it is a container."""
+
+import contextlib
+import glob
+import os
+import re
+import resource
+import socket
+import sys
+from typing import Any, Dict, List, Optional
+
+_LIBRARY = re.compile(r"lib(?:cuda|cudart|cublas|cudnn)\.so\.\d[\d.]*")
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
+
+
+def limits(run_dir: str) -> Dict[str, Any]:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    existing = os.path.abspath(os.path.expanduser(run_dir))
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    return {
+        "shm_bytes": _free_bytes("/dev/shm"),
+        "disk_bytes": _free_bytes(existing),
+        "descriptors": hard if hard > 0 else None,
+        "in_container": "HVDLAUNCH_GPUS_OUTSIDE" in os.environ
+        or any(map(os.path.exists, _CONTAINER_FILES)),
+    }
+
+
+def _free_bytes(path: str) -> Optional[int]:
+    try:
+        status = os.statvfs(path)
+    except OSError:
+        return None
+    return status.f_bavail * status.f_frsize if status.f_blocks else None
+
+
+def cuda_libraries(env: Dict[str, str], tensorflow: str) -> List[str]:
+    """Those that the loader or TensorFlow would find. Loading them would take seconds."""
+    folders = [*env.get("LD_LIBRARY_PATH", "").split(":"), os.path.join(sys.prefix, "lib")]
+    folders += glob.glob(glob.escape(os.path.dirname(tensorflow)) + "/nvidia/*/lib")
+    folders += [
+        "/usr/lib64",
+        "/usr/lib/wsl/lib",
+        "/usr/local/cuda/lib64",
+        *glob.glob("/usr/lib/*-linux-gnu"),
+    ]
+    names = []
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            names += [] if folder.rstrip("/").endswith("stubs") else os.listdir(folder)
+    with contextlib.suppress(OSError), open("/etc/ld.so.cache", encoding="latin-1") as cache:
+        names += _LIBRARY.findall(cache.read())
+    return sorted(set(filter(_LIBRARY.fullmatch, names)))
+
+
+def own_address() -> str:
+    """What this host's name resolves to, or "" if it does not."""
+    try:
+        return str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
+    except (OSError, UnicodeError):
+        return ""
