@@ -154,7 +154,7 @@ def foreign_horovod(site, built_for="2.19.0", symbols="GlooAllreduce"):
 
 def test_a_horovod_that_does_not_suit(local):
     options = stack(local)
-    foreign_horovod(local, "2.15.1", "")
+    foreign_horovod(local, "2.15.1", "MPIAllreduce")
     said = refused(local, *options, gpus=2)
     assert "built for TensorFlow 2.15.1, not 2.19.0" in said
     assert "built without Gloo" in said

@@ -57,6 +57,22 @@ def test_every_epoch_deals_out_one_new_shuffle(seen, source):
     assert sorted(flat(flat(rank["test"] for rank in ranks))) == list(range(20))
 
 
+def test_fit_deals_out_every_row_of_what_it_is_given(seen):
+    ranks = seen("what_fit_shards_itself")
+
+    def epochs(name):
+        return [set(flat(rows)) for rows in zip(*(rank[name] for rank in ranks), strict=True)]
+
+    assert epochs("shuffled") == epochs("cached") == [set(range(46))] * 3
+    assert epochs("short") == [set(range(12)), set(range(12, 24))]
+    assert ranks[0]["again"][0] != ranks[0]["again"][1]
+
+
+def test_finished_stages_and_several_optimizers_resume(agreed):
+    before, after = agreed("resuming_stages_and_two_optimizers")
+    assert after == before
+
+
 def test_fewer_rows_than_ranks(seen):
     assert [rank["tiny"] for rank in seen("rows")] == [[[[0]], [[7]]], [[[0]], []], [[[0]], []]]
 
@@ -154,6 +170,7 @@ def test_rates(agreed, launch):
         [0.01 * f * 0.5 ** (n / 4) for n, f in enumerate(ramp)]
     )
     assert rates["callback"] == pytest.approx([0.03] * 4 + [0.015] * 4)
+    assert rates["reading"] == pytest.approx([0.03] * 9)
     assert rates["sqrt"] == pytest.approx(0.01 * math.sqrt(3))
     assert launch.err.count("warning: linear scaling is often too much for Adam") == 1
     assert agreed("saving")["recompiled"] == pytest.approx(0.003)

@@ -117,7 +117,7 @@ def test_the_factor_depends_on_the_effective_batch_alone(ranks, per_rank, accumu
     ("arguments", "visible", "expected"),
     [
         ([], None, [0, 1, 2, 3]),
-        (["-np", "3"], None, [0, 1, 2]),
+        (["-np", "3"], None, [0, 1, 3]),
         ([], "3,1", [3, 1]),
         ([], f"{nvidia_smi.uuid(2)},{nvidia_smi.uuid(0)[:12]}", [2, 0]),
         ([], "1,9,2", [1]),

@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from typing import Any, Dict, Iterator, List, Sequence
+from typing import Any, Dict, Iterator, List, Optional, Sequence
 
 import tensorflow as tf
 
@@ -66,30 +66,22 @@ def scaled_schedules(callbacks: Sequence[Any], rate: Rate, epochs: int) -> Itera
     """A LearningRateScheduler's function is written for one GPU. Scale what it returns."""
 
     def scaled(schedule: Any) -> Any:
-        def unscaled(epoch: int, current: float) -> float:
-            try:
-                return float(schedule(epoch, current))
-            except TypeError:  # Keras also takes functions of the epoch alone.
-                return float(schedule(epoch))
+        def at(epoch: int, level: Optional[float] = None) -> float:
+            """The function may read the rate from the optimizer, so that is unscaled too."""
+            with rate.unscaled(level):
+                try:
+                    return float(schedule(epoch, rate.current))
+                except TypeError:  # Keras also takes functions of the epoch alone.
+                    return float(schedule(epoch))
 
-        # With --lr the function's highest value is made that rate, as for a schedule object.
-        # A function that only changes the current rate is in those terms already.
-        fixed = [
-            e
-            for e in range(epochs)
-            if init().lr and unscaled(e, rate.base) == unscaled(e, rate.base / 2)
-        ]
-        gain = (
-            rate.base / (max(unscaled(epoch, rate.base) for epoch in fixed) or rate.base)
-            if fixed
-            else 1.0
-        )
-
-        def function(epoch: int, current: float) -> float:
-            level = unscaled(epoch, current / rate.multiplier)
-            return level * rate.multiplier * (gain if epoch in fixed else 1.0)
-
-        return function
+        # With --lr, a function of the epoch alone has its highest value made that rate, as a
+        # schedule object has. One that changes the current rate is in those terms already.
+        gain = 1.0
+        if init().lr:
+            values = [at(epoch, rate.base) for epoch in range(epochs)]
+            if any(values) and values == [at(epoch, rate.base / 2) for epoch in range(epochs)]:
+                gain = rate.base / max(values)
+        return lambda epoch, _: at(epoch) * gain * rate.multiplier
 
     originals = [
         (each, each.schedule) for each in callbacks if isinstance(each, kinds.LearningRateScheduler)
@@ -130,6 +122,7 @@ def recall(model: Any, callbacks: Sequence[Any], snapshot: Snapshot) -> None:
     stateful = [each for each in callbacks if isinstance(each, _STATEFUL)]
     for index, (callback, state) in enumerate(zip(stateful, snapshot.state.get("callbacks", []))):
         if getattr(callback, "monitor_op", True) is None:
+            callback.set_model(model)
             callback._set_monitor_op()  # Keras 3 does this lazily, and may reset `best` with it.
         for name, value in state.items():
             setattr(callback, name, value)

@@ -14,7 +14,7 @@ from hvdlaunch.runtime import checkpoint_files as files
 from hvdlaunch.runtime.checkpoint_files import CHECKPOINT_FORMAT, Name, Snapshot
 from hvdlaunch.runtime.job import JobError, ScriptError, init, setting, warn
 
-_stages: Counter[str] = collections.Counter()
+_stages: Counter[str] = collections.Counter()  # how many loops have used each directory
 
 
 class Checkpoint(tf.keras.callbacks.Callback):  # type: ignore[misc]
@@ -39,7 +39,9 @@ class Checkpoint(tf.keras.callbacks.Callback):  # type: ignore[misc]
         self.last: Optional[str] = None
         """The path of the newest good checkpoint."""
         self._run: str = setting("run_id", "standalone")
-        self._serial = 0
+        self.superseded = False
+        """A later loop of the script has saved here, so this one was finished before."""
+        self._stage = self._serial = 0
         self._writes = False
         self._saved_at = time.monotonic()
 
@@ -53,21 +55,20 @@ class Checkpoint(tf.keras.callbacks.Callback):  # type: ignore[misc]
     def overdue(self) -> bool:
         return time.monotonic() - self._saved_at > self.minutes * 60
 
-    def next_stage(self) -> int:
-        """How many earlier calls to fit have used this directory."""
-        key = os.path.abspath(self.directory)
-        _stages[key] += 1
-        return _stages[key] - 1
-
     def open(self) -> Optional[Snapshot]:
         """Choose the writers, and return the snapshot to resume from, if any."""
+        key = os.path.abspath(self.directory)
+        self._stage = _stages[key]
+        _stages[key] += 1
         self._elect_writers()
         own = files.listing(self.directory) if self._writes else []
         disks = [[Name(*name) for name in names] for names in collectives.gather(own)]
         found = sorted({name for names in disks for name in names}, reverse=True)
         self._serial = found[0].serial if found else 0
         self._saved_at = time.monotonic()
-        for name in self._eligible(found):
+        eligible = self._eligible(found)
+        self.superseded = any(name.stage > self._stage for name in eligible)
+        for name in (name for name in eligible if name.stage == self._stage):
             data = self._fetch(name, [rank for rank, names in enumerate(disks) if name in names])
             if data:
                 snapshot = Snapshot.decode(data)
@@ -80,7 +81,7 @@ class Checkpoint(tf.keras.callbacks.Callback):  # type: ignore[misc]
     def save(self, snapshot: Snapshot, step: int, drain: bool) -> None:
         job = init()
         self._serial += 1
-        name = Name(self._serial, step, self._run)
+        name = Name(self._serial, step, self._stage, self._run)
         result = None
         if self._writes:
             problem = files.write(self.directory, name, snapshot.encode(), job.rank)

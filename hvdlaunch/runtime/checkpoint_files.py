@@ -13,17 +13,20 @@ import numpy as np
 from hvdlaunch.runtime.collectives import pack, unpack
 
 CHECKPOINT_FORMAT = 1
-_NAME = re.compile(r"(\d+)-step-(\d+)-run-([\w-]+)\.npz")
+_STAGES_KEPT = 10
+_NAME = re.compile(r"(\d+)-step-(\d+)-fit-(\d+)-run-([\w-]+)\.npz")
 
 
 class Name(NamedTuple):
     serial: int
     """Counts up across all runs in a folder, so the highest is the newest."""
     step: int
+    stage: int
+    """Which of the script's calls to `fit` it is from."""
     run: str
 
     def __str__(self) -> str:
-        return f"{self.serial:06}-step-{self.step}-run-{self.run}.npz"
+        return f"{self.serial:06}-step-{self.step}-fit-{self.stage}-run-{self.run}.npz"
 
 
 class Snapshot(NamedTuple):
@@ -45,7 +48,9 @@ def listing(folder: str) -> List[Name]:
         matches = [_NAME.fullmatch(entry) for entry in os.listdir(folder)]
     except OSError:
         return []
-    return sorted(Name(int(match[1]), int(match[2]), match[3]) for match in matches if match)
+    return sorted(
+        Name(int(match[1]), int(match[2]), int(match[3]), match[4]) for match in matches if match
+    )
 
 
 def read_valid(folder: str, name: Name) -> Optional[bytes]:
@@ -92,7 +97,9 @@ def write(folder: str, name: Name, data: bytes, writer: int) -> Optional[str]:
 
 
 def prune(folder: str, run: str, keep: int) -> None:
-    """Only a run's own checkpoints are ever deleted."""
-    for name in [name for name in listing(folder) if name.run == run][:-keep]:
+    """Only a run's own checkpoints are ever deleted. The ends of the latest stages stay too."""
+    own = [name for name in listing(folder) if name.run == run]
+    ends = list({name.stage: name for name in own}.values())
+    for name in set(own).difference(own[-keep:], ends[-_STAGES_KEPT:]):
         with contextlib.suppress(OSError):
             os.remove(os.path.join(folder, str(name)))

@@ -48,6 +48,7 @@ def fit(
     if validation_split and validation_data is None:
         rows, validation_data = _split(rows, validation_split)
     data = _as_shard(rows, batch_size, shuffle, False, steps_per_epoch)
+    data.passes = data.passes if data is rows else training.passes
     validate = None
     if validation_data is not None:
         held_out = (
@@ -66,7 +67,7 @@ def fit(
         given, training.rates[0], epochs
     ):
         step = _TrainStep(model, loop, data, class_weight, adapt.may_stop_mid_epoch(given))
-        snapshot = loop.resume(built=not model.run_eagerly)
+        snapshot = loop.resume()
         watchers = adapt.for_this_rank(
             model, given, verbose, add_history=True, epochs=epochs, steps=loop.steps
         )
@@ -85,6 +86,7 @@ def fit(
                 logs.update({"val_" + name: value for name, value in validate(watchers).items()})
             watchers.on_epoch_end(epoch.number, logs)
             loop.stopped = model.stop_training = any(collectives.gather(bool(model.stop_training)))
+    training.passes = data.passes
     inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     if epochs > 0 and getattr(inner, "use_ema", False):
         inner.finalize_variable_values(model.trainable_weights)
@@ -200,6 +202,8 @@ def _packed(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
         raise ScriptError(
             "sample_weight needs y", "pass hl.shard((x, y, sample_weight), batch_size)"
         )
+    if y is None and not isinstance(x, (tuple, list)):
+        return x  # as Keras hands it to train_step
     return tuple(part for part in (x, y, sample_weight) if part is not None)
 
 
@@ -212,6 +216,8 @@ def _as_shard(
     if isinstance(rows, tf.data.Dataset):
         if evaluation and steps:
             rows = rows.take(steps * init().size)
+        elif steps and any(collectives.gather(int(rows.cardinality()) > steps * init().size)):
+            rows = rows.repeat()  # Each short epoch goes on where the last one ended.
         return Shard(
             sources.Stream(rows, count=evaluation or not steps),
             None,
@@ -223,7 +229,7 @@ def _as_shard(
 
 
 def _split(rows: Any, share: float) -> Any:
-    if not isinstance(rows, tuple):
+    if isinstance(rows, (Shard, tf.data.Dataset)):
         raise ScriptError("validation_split works on arrays only", "pass validation_data instead")
     cut = int(len(tf.nest.flatten(rows)[0]) * (1 - share))
     return (

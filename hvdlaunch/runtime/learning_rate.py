@@ -176,13 +176,16 @@ class Rate:
             self._variable.assign(tf.cast(rate, self._variable.dtype))
 
     @contextlib.contextmanager
-    def unscaled(self) -> Iterator[None]:
-        """While a model is saved, so that loading and distributing it again scales it once."""
+    def unscaled(self, pretend: Optional[float] = None) -> Iterator[None]:
+        """While a model is saved or loaded. Files hold the level, which is then scaled once."""
         self._notice_changes()
-        self._set(self._level)
+        self._set(self._level if pretend is None else tf.constant(pretend, tf.float64))
+        shown = self.current
         try:
             yield
         finally:
+            if self.current != shown and self._variable is not None:
+                self._level.assign(self.current)
             self._publish()
 
     def state(self) -> Dict[str, Any]:

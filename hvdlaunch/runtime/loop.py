@@ -11,11 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.errors import EXIT_DRAINED
-from hvdlaunch.runtime import channel, collectives, consensus, guards, variables
+from hvdlaunch.runtime import channel, collectives, consensus, guards
 from hvdlaunch.runtime.checkpoint import Checkpoint
 from hvdlaunch.runtime.checkpoint_files import Snapshot
 from hvdlaunch.runtime.consensus import Verdict
-from hvdlaunch.runtime.gradients import build
 from hvdlaunch.runtime.job import init, say
 from hvdlaunch.runtime.sharding import Shard
 
@@ -62,7 +61,7 @@ class Loop:
         """`fit` votes inside its step, where that overlaps the gradients, and leaves this here."""
         self.stopped = False
         self.extend_snapshot: Callable[[Snapshot], None] = lambda snapshot: None
-        self._position = {"stage": 0, "epoch": 0, "pass": data.passes, "rows": 0}
+        self._position = {"epoch": 0, "pass": data.passes, "rows": 0}
         self._batch = 0  # the number of the next batch, over the whole run
         self._signalled = False
         self._handlers: Dict[int, Any] = {}
@@ -78,7 +77,6 @@ class Loop:
     def __enter__(self) -> "Loop":
         Loop.active = True
         if self._checkpoint:
-            self._position["stage"] = self._checkpoint.next_stage()
             if threading.current_thread() is threading.main_thread():
                 # A scheduler signals the ranks themselves, perhaps before the launcher.
                 for number in (signal.SIGTERM, signal.SIGUSR1):
@@ -98,30 +96,19 @@ class Loop:
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
 
-    def resume(self, built: bool = False) -> Optional[Snapshot]:
+    def resume(self) -> Optional[Snapshot]:
         """Start all ranks alike: from the newest checkpoint, else from the first rank's state."""
         training, checkpoint = self._training, self._checkpoint
-        weights = variables.weights(training.model)
-        if weights and len(training.optimizers) == 1 and not built:
-            build(training.optimizers[0], training.model.trainable_weights)
         snapshot = checkpoint.open() if checkpoint else None
-        stage = snapshot.state["position"]["stage"] if snapshot else -1
-        if snapshot and stage > self._position["stage"]:
-            # This loop was finished before. A later one in the script wrote the checkpoint.
-            self.stopped = True
-            if variables.shapes(weights) == variables.shapes(snapshot.arrays["model"]):
-                variables.write(weights, snapshot.arrays["model"])
-            return None
-        if not (checkpoint and snapshot and stage == self._position["stage"]):
-            snapshot = None
-            training.synchronise()
-        elif weights:
+        if checkpoint and snapshot:
             training.restore(snapshot, checkpoint.last)
             self._position, self.stopped = snapshot.state["position"], snapshot.state["stopped"]
-            self._batch = snapshot.state["batch"]
+            self._batch, self._data.passes = snapshot.state["batch"], self._position["pass"]
             say(f"resuming from {checkpoint.last}, after step {training.step:,}")
-        if not snapshot:
+        else:
+            training.synchronise()
             self._batch = training.step * training.group
+            self.stopped = bool(checkpoint and checkpoint.superseded)
         for rate in training.rates:
             rate.announce()
         return snapshot

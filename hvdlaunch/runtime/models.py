@@ -91,6 +91,7 @@ def _intercept() -> None:
     _replace("fit", lambda training, original, *a, **k: fit.fit(training, *a, **k))
     _replace("evaluate", _evaluate)
     _replace("compile", _compile)
+    _replace("load_weights", _unscaled)
     for name in ("save", "save_weights", "export"):
         _replace(name, _save)
 
@@ -127,8 +128,10 @@ def _compile(training: Training, original: Any, *arguments: Any, **keywords: Any
 
 
 def _save(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:
-    if not init().is_chief:
-        return None
+    return _unscaled(training, original, *arguments, **keywords) if init().is_chief else None
+
+
+def _unscaled(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:
     with contextlib.ExitStack() as stack:
         for rate in training.rates:
             stack.enter_context(rate.unscaled())

@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import os
-from typing import Any, Callable, Iterator, List, Optional, Tuple, Union
+from typing import Any, Callable, Iterator, List, Optional, Union
 
 import tensorflow as tf
 
 from hvdlaunch.manifests.rows import Manifest
 from hvdlaunch.runtime import channel, collectives, sources
 from hvdlaunch.runtime.job import JobError, ScriptError, init, say, warn
+from hvdlaunch.runtime.sources import Turn
 from hvdlaunch.shards import padded_length
 
 Source = Union[sources.Arrays, sources.Stream]
@@ -87,30 +88,31 @@ class Shard:
         """The training batches of pass `number`. `group` of them make one update."""
         steps = self.steps(group, done, limit)
         if self._source.rows is not None:
-            return _iterate(self._training_set(number, group, done).take(steps))
+            return _iterate(self._training_set(number, group, done, steps))
         if self._endless is None:  # An endless stream goes on where the last epoch left it.
             done += number * self.steps(group, 0, limit) * (self.batch_size or 1) * init().size
-            self._endless = iter(self._training_set(number, group, done))
+            self._endless = iter(self._training_set(number, group, done, steps))
         return itertools.islice(self._endless, steps)
 
     def element_spec(self) -> Any:
-        return self._batched(self._source.stream(None, 0, 1, 1), self._in_batches).element_spec
+        return self._batched(
+            self._source.stream(None, 0, 1, Turn(0, 1)), self._in_batches
+        ).element_spec
 
     def evaluation_steps(self) -> int:
         if self._source.rows is None:
             raise ScriptError(
                 "an endless dataset cannot be evaluated", "remove repeat(), or use take()"
             )
-        start, step = self._turn(0)
-        return -(-len(range(start, self._source.rows, step)) // (self.batch_size or 1))
+        return -(
+            -len(range(self._turn.own, self._source.rows, self._turn.of)) // (self.batch_size or 1)
+        )
 
     def evaluation_batches(self) -> Any:
         """Every row on exactly one rank, in order. Ranks may differ by one batch."""
-        steps = self.evaluation_steps()
-        start, step = self._turn(0)
-        return self._batched(
-            self._source.stream(None, start, self._source.rows or 0, step), self._in_batches
-        ).take(steps)
+        self.evaluation_steps()  # which refuses an endless source
+        rows = self._source.stream(None, 0, self._source.rows or 0, self._turn)
+        return self._batched(rows, self._in_batches)
 
     def check_for_training(self) -> None:
         if 0 in self._lengths:
@@ -123,24 +125,24 @@ class Shard:
                 "those with fewer repeat some, so that all take the same steps"
             )
 
-    def _turn(self, done: int) -> Tuple[int, int]:
-        """This rank's first place in the order, and the distance to its next."""
+    @property
+    def _turn(self) -> Turn:
         job = init()
-        return (done // job.size, 1) if self._local else (done + job.rank, job.size)
+        return Turn(0, 1) if self._local else Turn(job.rank, job.size)
 
     def _own_rows(self, group: int, done: int) -> int:
         size, longest = init().size, max(self._lengths)
         left = longest * size - done // size * size if self._local else longest - done
         return padded_length(max(0, left), size * group) // size
 
-    def _training_set(self, number: int, group: int, done: int) -> Any:
-        start, step = self._turn(done)
-        seed = (self._seed, number) if self._shuffle else None
+    def _training_set(self, number: int, group: int, done: int, steps: int) -> Any:
+        turn, size = self._turn, self.batch_size or 1
+        start = done // init().size if self._local else done
         if isinstance(self._source, sources.Stream) and self._source.rows is None:
-            return self._batched(self._source.stream(None, start, None, step), self._in_batches)
-        own = self._own_rows(group, done)
-        rows = self._source.stream(seed, start, start + max(0, own - 1) * step + 1, step)
-        size = self.batch_size or 1
+            return self._batched(self._source.stream(None, start, None, turn), self._in_batches)
+        own = min(self._own_rows(group, done), steps * size)
+        seed = (self._seed, number) if self._shuffle else None
+        rows = self._source.stream(seed, start, start + own * turn.of, turn)
         tail = own % (size * group)
         if group == 1 or not tail:
             return self._batched(rows, self._in_batches)

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,6 +16,11 @@ from hvdlaunch.runtime.job import ScriptError, say
 _SAMPLED_ROWS = 256
 _SAMPLED_ELEMENTS = 8
 _SHUFFLE_BYTES = 1 << 30
+
+
+class Turn(NamedTuple):
+    own: int
+    of: int
 
 
 def permutation(seed: Tuple[int, int], rows: int) -> Any:
@@ -50,10 +55,10 @@ class Arrays:
         spread = np.unique(np.linspace(0, (self.rows or 1) - 1, _SAMPLED_ROWS).astype(np.int64))
         self.fingerprint = _digest(self.look_up(spread[: self.rows]))
 
-    def stream(self, seed: Optional[Tuple[int, int]], start: int, stop: int, step: int) -> Any:
-        """Rows start, start + step and so on, of an order that wraps around."""
+    def stream(self, seed: Optional[Tuple[int, int]], start: int, stop: int, turn: Turn) -> Any:
+        """This rank's turns among the rows from `start` to `stop`, wrapping around."""
         rows = self.rows or 1
-        places = np.arange(start, stop, step) % rows
+        places = np.arange(start + turn.own, stop, turn.of) % rows
         return tf.data.Dataset.from_tensor_slices(
             permutation(seed, rows)[places] if seed else places
         )
@@ -82,19 +87,18 @@ class Stream:
         ) // max(1, len(sample))
 
     def stream(
-        self, seed: Optional[Tuple[int, int]], start: int, stop: Optional[int], step: int
+        self, seed: Optional[Tuple[int, int]], start: int, stop: Optional[int], turn: Turn
     ) -> Any:
+        """Every rank reads equally far. Else a shuffle or cache upstream would get out of step."""
         dataset = self.dataset
         if seed and self.rows:
             dataset = _shuffled(
                 dataset, min(self.rows, max(2, _SHUFFLE_BYTES // self._row_bytes)), seed
             )
-        if stop is None or stop > (self.rows or 0) or int(dataset.cardinality()) < 0:
-            dataset = (
-                dataset.repeat()
-            )  # Also should a generator yield less than it did when counted.
-        dataset = dataset if stop is None else dataset.take(stop)
-        return dataset.skip(start).shard(step, 0)
+        # A generator may also yield less than it did when it was counted.
+        if stop != self.rows or int(dataset.cardinality()) < 0:
+            dataset = dataset.repeat().take(-1 if stop is None else stop)
+        return dataset.skip(start).shard(turn.of, turn.own)
 
     def has_shard_step(self) -> bool:
         stages = [self.dataset]

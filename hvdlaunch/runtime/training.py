@@ -8,7 +8,7 @@ import tensorflow as tf
 from hvdlaunch.runtime import channel, collectives, variables
 from hvdlaunch.runtime.checkpoint import Checkpoint
 from hvdlaunch.runtime.checkpoint_files import Snapshot
-from hvdlaunch.runtime.gradients import Reducer
+from hvdlaunch.runtime.gradients import Reducer, build
 from hvdlaunch.runtime.job import JobError, ScriptError, init
 from hvdlaunch.runtime.learning_rate import Rate
 from hvdlaunch.runtime.loop import Epoch, Loop
@@ -34,6 +34,8 @@ class Training:
         self.optimizers: List[Any] = []
         self.step = 0
         """Updates so far."""
+        self.passes = 0
+        """Epochs so far, so that each call to `fit` shuffles anew."""
         self.group = init().accumulate
         """Batches in one update."""
         self._choices = choices
@@ -60,10 +62,7 @@ class Training:
             raise ScriptError("epochs() needs sharded data", "pass it hl.shard(data, batch_size)")
         self._loop = Loop(self, data, checkpoint)
         with self._loop as loop:
-            if loop.resume() and not variables.weights(self.model):
-                raise ScriptError(
-                    "the model has no weights to resume into", "build it, as by keras.Input"
-                )
+            loop.resume()
             yield from loop.epochs(0, epochs)
 
     def check(self, loss: Any) -> None:
@@ -160,6 +159,7 @@ class Training:
                 "step": self.step,
                 "size": init().size,
                 "rates": [r.state() for r in self.rates],
+                "optimized": [variables.places_of(each, weights) for each in self.optimizers],
             },
             {
                 "model": values,
@@ -169,15 +169,19 @@ class Training:
         )
 
     def restore(self, snapshot: Snapshot, path: Optional[str]) -> None:
-        job, arrays = init(), snapshot.arrays
+        job, arrays, weights = init(), snapshot.arrays, variables.weights(self.model)
+        if variables.shapes(weights) == variables.shapes(arrays.get("model", [])):
+            for optimizer, places in zip(self.optimizers, snapshot.state["optimized"]):
+                if places:
+                    build(optimizer, [weights[place] for place in places])
         for name, found in (
-            ("model", variables.weights(self.model)),
+            ("model", weights),
             ("optimizer", self._optimizer_variables()),
         ):
             if variables.shapes(found) != variables.shapes(arrays.get(name, [])):
                 raise JobError(
                     f"the {name} in {path} has other variables than the script's",
-                    f"build the {name} as it was, or start anew with --fresh",
+                    f"build the {name} as it was, before the loop, or start anew with --fresh",
                 )
             variables.write(found, arrays.get(name, []))
         if snapshot.state["size"] == job.size:

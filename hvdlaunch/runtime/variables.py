@@ -49,6 +49,14 @@ def of_optimizer(optimizer: Any) -> List[Any]:
     return distinct(found)
 
 
+def places_of(optimizer: Any, among: Sequence[Any]) -> List[int]:
+    """Which of these weights the optimizer was built for, in its own order."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    order = getattr(inner, "_trainable_variables_indices" if KERAS_3 else "_index_dict", {})
+    places = {inner._var_key(weight): place for place, weight in enumerate(among)}
+    return [places[key] for key in sorted(order, key=order.__getitem__) if key in places]
+
+
 def of_metrics(model: Any) -> List[Any]:
     return distinct(variable for metric in model.metrics for variable in metric.variables)
 

@@ -80,7 +80,9 @@ def _install_tensorflow(target: Target, steps: Steps, wishes: Wishes, gpu: bool)
             "removing the TensorFlow that cannot use GPUs",
             ["uninstall", "-y", *replaced["distributions"]],
         )
-    target.pip(f"installing {name} {version}", ["install", f"{name}=={version}.*"])
+    # Older releases state no upper bound, and fail to import with a newer protobuf.
+    bounds = ["protobuf<3.21"] if version_tuple(version) < (2, 10) else []
+    target.pip(f"installing {name} {version}", ["install", f"{name}=={version}.*", *bounds])
 
 
 def _compile_bytecode(target: Target, steps: Steps) -> None:

@@ -8,6 +8,7 @@ from problems import X, Y, decay, dense, embedding, flat, keras, save, sgd
 
 import hvdlaunch.keras as hl
 from hvdlaunch.errors import LaunchError
+from hvdlaunch.runtime import checkpoint
 
 job = hl.init()
 TRIALS = []
@@ -201,7 +202,16 @@ def stop_on_one_rank():
 @trial
 def rates():
     halving = keras.callbacks.LearningRateScheduler(lambda epoch: 0.01 / 2**epoch)
+    model, training = compiled()
+    reading = keras.callbacks.LearningRateScheduler(
+        lambda epoch: model.optimizer.learning_rate.numpy()
+    )
+    by_reading = rates_during(model, training, reading)
+    model.save_weights("rates.weights.h5")
+    hl.shard(X, 1)  # so that rank 0 has saved
+    model.load_weights("rates.weights.h5")
     return {
+        "reading": [*by_reading, training.learning_rate],
         "warm-up": rates_during(*compiled(warmup_epochs=1)),
         "schedule": rates_during(*compiled(sgd(decay(0.01)), warmup_epochs=1)),
         "callback": rates_during(*compiled(), halving),
@@ -221,6 +231,74 @@ def saving():
     return {"recompiled": training.learning_rate, "weights": flat(model)}
 
 
+class Recorder(keras.Model):
+    """Adds up the rows that it is given, which are their own numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = self.add_weight(name="seen", shape=(46,), initializer="zeros", trainable=False)
+        self.built = True
+        self.compile("sgd")
+        hl.distribute(self)
+
+    def train_step(self, rows):
+        tf.ensure_shape(rows, [None])
+        self.seen.assign_add(tf.reduce_sum(tf.one_hot(rows, 46), 0))
+        return {"loss": 0.0}
+
+    def epochs(self, data, **options):
+        """The rows of each epoch on this rank."""
+        found = []
+        watch = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda epoch, logs: self.seen.assign(tf.zeros(46)),
+            on_epoch_end=lambda epoch, logs: found.append(
+                np.flatnonzero(self.seen.numpy()).tolist()
+            ),
+        )
+        self.fit(data, verbose=0, callbacks=[watch], **options)
+        return found
+
+
+@trial
+def what_fit_shards_itself():
+    tf.random.set_seed(0)
+    model, rows = Recorder(), tf.data.Dataset.range(46)
+    return {
+        "shuffled": model.epochs(rows.shuffle(46).batch(2), epochs=3),
+        "cached": model.epochs(rows.shuffle(46).batch(2).cache(), epochs=3),
+        "short": model.epochs(rows.batch(2), epochs=2, steps_per_epoch=2),
+        "again": [model.epochs(np.arange(46), batch_size=2)[0] for _ in range(2)],
+    }
+
+
+def as_if_restarted():
+    checkpoint._stages.clear()
+
+
+@trial
+def resuming_stages_and_two_optimizers():
+    def stages():
+        model, _ = compiled()
+        saving = {"batch_size": 8, "verbose": 0, "callbacks": [hl.Checkpoint("stages", keep=1)]}
+        first = model.fit(X, Y, **saving), flat(model)
+        model.compile(sgd(0.001), "mse")
+        model.fit(X, Y, epochs=3, initial_epoch=first[0].epoch[-1] + 1, **saving)
+        return first[1], flat(model)
+
+    def pair():
+        model, optimizers = dense(), (sgd(0.01), sgd(0.02))
+        training = hl.distribute(model, *optimizers)
+        for epoch in training.epochs(hl.shard(X, 16), 1, hl.Checkpoint("pair")):
+            for _ in epoch:
+                for optimizer, layer in zip(optimizers, model.layers[::-1], strict=True):
+                    optimizer.apply_gradients([(w * 1.0, w) for w in layer.trainable_weights])
+        return flat(model), [float(tf.reduce_sum(each.variables[-2])) for each in optimizers]
+
+    before = stages(), pair()
+    as_if_restarted()
+    return before, (stages(), pair())
+
+
 @trial
 def drift():
     def meddle(batch, logs):
@@ -238,8 +316,8 @@ def not_finite():
     broken = X.copy()
     broken[3 * 4 * 4 + 1] = np.nan  # in rank 1's fifth batch
     model, _ = compiled()
-    checkpoint = hl.Checkpoint("nan", every=1, keep=2)
-    model.fit(hl.shard((broken, Y), 4, shuffle=False), verbose=0, callbacks=[checkpoint])
+    saving = hl.Checkpoint("nan", every=1, keep=2)
+    model.fit(hl.shard((broken, Y), 4, shuffle=False), verbose=0, callbacks=[saving])
 
 
 @trial

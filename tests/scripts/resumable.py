@@ -22,7 +22,7 @@ job = hl.init(seed=3)
 # Keras 2 keeps no state for dropout, so there a resume cannot repeat it.
 dropout = [keras.layers.Dropout(0.3)] if hasattr(keras, "Variable") else []
 model = dense(keras.layers.BatchNormalization(momentum=0.8), *dropout)
-model.compile(sgd(0.01), "mse")
+model.compile(sgd(0.01), "mse", metrics=["mae"])
 training = hl.distribute(model, warmup_epochs=2)
 first = []
 
@@ -38,6 +38,9 @@ def meddle(batch, logs):
 
 callbacks = [
     hl.Checkpoint(sys.argv[1], every=3),
+    keras.callbacks.ModelCheckpoint(
+        f"{job.run_dir or os.getcwd()}/best.keras", "mae", save_best_only=True
+    ),
     keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=2, min_delta=10),
     keras.callbacks.LambdaCallback(on_train_batch_begin=meddle),
 ]
