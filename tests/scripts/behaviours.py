@@ -264,9 +264,9 @@ def what_fit_shards_itself():
     tf.random.set_seed(0)
     model, rows = Recorder(), tf.data.Dataset.range(46)
     return {
+        "short": model.epochs(rows.batch(2), epochs=2, steps_per_epoch=2),
         "shuffled": model.epochs(rows.shuffle(46).batch(2), epochs=3),
         "cached": model.epochs(rows.shuffle(46).batch(2).cache(), epochs=3),
-        "short": model.epochs(rows.batch(2), epochs=2, steps_per_epoch=2),
         "again": [model.epochs(np.arange(46), batch_size=2)[0] for _ in range(2)],
     }
 
