@@ -18,6 +18,11 @@ SILENT_BEATS = 10
 """A peer is lost after this many of our own heartbeats without a byte from it. Counting beats,
 not seconds, lets a job that was suspended as a whole carry on."""
 
+HOROVOD_THREAD = "horovod-thread"
+"""The name that the hook gives to Horovod's threads, by which the agent knows them."""
+STACK_SIGNAL_OFFSET = 7
+"""From SIGRTMIN: the signal at which a rank dumps its stacks. No script is likely to use it."""
+
 
 class WireError(Exception):
     """The other end sent something that is not a frame."""

@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):
-    return {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
+    return {f"XDG_{kind}_HOME": str(tmp_path_factory.mktemp(kind)) for kind in ("CACHE", "STATE")}
 
 
 @pytest.fixture

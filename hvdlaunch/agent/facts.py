@@ -8,10 +8,10 @@ from typing import Any, Dict, Optional
 from hvdlaunch import packages
 from hvdlaunch.agent import machine, scripts
 from hvdlaunch.agent.children import BUNDLE
-from hvdlaunch.agent.files import checksum
 from hvdlaunch.agent.gpus import find_gpus
 from hvdlaunch.agent.interfaces import list_interfaces, network_id
 from hvdlaunch.agent.mpifacts import find_mpi
+from hvdlaunch.checksums import checksum
 from hvdlaunch.wire import Message, from_native, to_native
 
 

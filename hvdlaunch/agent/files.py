@@ -2,25 +2,14 @@
 
 import base64
 import contextlib
-import hashlib
 import os
-from typing import Iterator, List, Optional
+from typing import Dict, Iterator, List, Optional
 
+from hvdlaunch.checksums import checksum
 from hvdlaunch.errors import HostError
-from hvdlaunch.wire import Message, to_native
+from hvdlaunch.wire import Message, from_native, to_native
 
 _PARTIAL = ".hvdlaunch-" + os.urandom(4).hex()  # Another host may be writing to the same disk.
-
-
-def checksum(path: str) -> Optional[str]:
-    digest = hashlib.sha256()
-    try:
-        with open(path, "rb") as file:
-            for block in iter(lambda: file.read(1 << 20), b""):
-                digest.update(block)
-    except OSError:
-        return None
-    return digest.hexdigest()
 
 
 def _path(*parts: str) -> str:
@@ -62,3 +51,15 @@ def read(request: Message) -> str:
     with _explained("read", request["path"]), open(_path(request["path"]), "rb") as file:
         file.seek(request["start"])
         return base64.b64encode(file.read(request["size"])).decode()
+
+
+def listing(request: Message) -> Dict[str, Optional[str]]:
+    """The checksum of every file at or under these paths."""
+    roots = [os.path.normpath(_path(request["folder"], path)) for path in request["paths"]]
+    paths = [
+        os.path.join(folder, name)
+        for root in roots
+        for folder, _, names in os.walk(root)
+        for name in names
+    ]
+    return {from_native(path): checksum(path) for path in roots + paths if os.path.isfile(path)}

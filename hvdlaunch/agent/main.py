@@ -29,6 +29,7 @@ _QUESTIONS: Dict[str, Callable[[Message], Any]] = {
     "dial": peers.dial,
     "shard": _shard,
     "compare": files.compare,
+    "list": files.listing,
     "read": files.read,
     "write": files.write,
 }
@@ -112,6 +113,8 @@ class Agent:
             self._ranks.abort()
         elif kind == "drain":
             self._ranks.drain()
+        elif kind == "dump":
+            self._ranks.dump_stacks()
         elif kind == "value":
             self._ranks.rendezvous.on_value(message)
         elif kind == "deleted":

@@ -26,18 +26,23 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def descendants(root: int) -> List[int]:
-    children: Dict[int, List[int]] = {}
+def children() -> Dict[int, List[int]]:
+    """Those of every process."""
+    found: Dict[int, List[int]] = {}
     for entry in os.listdir("/proc") if sys.platform == "linux" else []:
         if entry.isdigit():
             with contextlib.suppress(OSError, IndexError), open(
                 f"/proc/{entry}/stat", "rb"
             ) as file:
                 parent = int(file.read().rpartition(b")")[2].split()[1])
-                children.setdefault(parent, []).append(int(entry))
+                found.setdefault(parent, []).append(int(entry))
+    return found
+
+
+def descendants(root: int, family: Dict[int, List[int]]) -> List[int]:
     found = [root]
     for pid in found:
-        found += children.pop(pid, [])
+        found += family.pop(pid, [])
     return found[1:]
 
 
@@ -65,6 +70,6 @@ def kill_descendants(patience: float = 0.0) -> None:
     start = time.monotonic()
     while has_children() and time.monotonic() - start < patience + 2:
         if time.monotonic() - start >= patience:
-            for pid in descendants(os.getpid()):
+            for pid in descendants(os.getpid(), children()):
                 send_signal(pid, signal.SIGKILL)
         time.sleep(0.005)

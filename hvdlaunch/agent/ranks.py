@@ -9,9 +9,10 @@ import sys
 import time
 from typing import Callable, Dict, List, Set, Tuple
 
+from hvdlaunch import wire
 from hvdlaunch.agent import processes
+from hvdlaunch.agent.activity import Pulse
 from hvdlaunch.agent.children import BUNDLE, scratch_folder
-from hvdlaunch.agent.idle import IdleWatch
 from hvdlaunch.agent.lines import Lines
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import Outbox
@@ -21,6 +22,7 @@ from hvdlaunch.agent.spawner import Spawner
 from hvdlaunch.wire import Message, from_native, to_native
 
 KILL_SECONDS = 2.0
+_STACK_CHARACTERS = 20000
 _READ_BYTES = 1 << 16
 
 
@@ -54,16 +56,11 @@ class Ranks:
         spawn = {"ranks": ranks, "env": env, "scratch": from_native(self._scratch)}
         spawn["ignored"] = order["ignored"]
         self._spawner = Spawner(loop, spawn, self._hear_keeper, self._end)
-        self._pids: Dict[int, int] = {}
+        self._dumpers: Dict[int, int] = {}  # each rank's process that can dump its stacks
         uuids = {rank["rank"]: rank["gpu"] for rank in ranks if rank["gpu"]}
-        self._idle = IdleWatch(
-            uuids,
-            self._pids,
-            order["idle_warning"],
-            {**os.environ, "PATH": to_native(env["PATH"])},
-            outbox.send,
-        )
-        self._idle.start()
+        for_smi = {**os.environ, "PATH": to_native(env["PATH"])}
+        self._pulse = Pulse(order["pulse_seconds"], uuids, for_smi, outbox.send)
+        self._pulse.start()
         self._tick()
 
     def abort(self) -> None:
@@ -80,6 +77,26 @@ class Ranks:
         self._reports.ask_to_drain()
         self._terminate(self._running - self._reports.can_checkpoint())
 
+    def dump_stacks(self) -> None:
+        """faulthandler writes them from a signal handler, also while Python is stuck in C++."""
+        alive = processes.descendants(os.getpid(), processes.children())
+        paths = {
+            rank: os.path.join(self._scratch, f"stack-{pid}") for rank, pid in self._dumpers.items()
+        }
+        for rank, pid in self._dumpers.items():
+            if pid in alive:
+                os.truncate(paths[rank], 0)
+                processes.send_signal(pid, signal.SIGRTMIN + wire.STACK_SIGNAL_OFFSET)
+
+        def collect() -> None:
+            stacks = dict.fromkeys(self._running, "")
+            for rank in self._running & paths.keys():
+                with contextlib.suppress(OSError), open(paths[rank], encoding="latin-1") as file:
+                    stacks[rank] = file.read()[-_STACK_CHARACTERS:]
+            self._outbox.send({"type": "stacks", "stacks": list(stacks.items())})
+
+        self._loop.later(0.5, collect)
+
     def _terminate(self, ranks: Set[int]) -> None:
         self._signal(ranks - self._spared, signal.SIGTERM)
         self._spared |= ranks
@@ -89,6 +106,10 @@ class Ranks:
             self._spawner.signal(ranks, number)
 
     def _on_report(self, report: Message) -> None:
+        if report["type"] == "dumper":
+            if report["joining"] or report["rank"] not in self._dumpers:
+                self._dumpers[report["rank"]] = report["pid"]
+            return
         if report["type"] in ("leaving", "exception"):
             self._spared.add(report["rank"])  # SIGTERM would hide its own exit status.
         elif report["type"] == "checkpointing" and self._draining:
@@ -98,7 +119,7 @@ class Ranks:
 
     def _hear_keeper(self, message: Message) -> None:
         if message["type"] == "started":
-            self._pids[message["rank"]] = message["pid"]
+            self._pulse.pids[message["rank"]] = message["pid"]
         else:
             self._reports.catch_up()
             self._running.discard(message["rank"])
@@ -108,7 +129,7 @@ class Ranks:
 
     def _end(self, keeper_status: int) -> None:
         self._ended = True
-        self._idle.over.set()
+        self._pulse.over.set()
         if keeper_status:  # It was killed, and has left its ranks' processes to us.
             processes.kill_descendants()
         for rank in sorted(self._running):

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Sequence
 
 from hvdlaunch import shards
 from hvdlaunch.agent.children import answer
-from hvdlaunch.agent.files import checksum
+from hvdlaunch.checksums import checksum
 from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.manifests import rewrite
 from hvdlaunch.manifests.parallel import align

@@ -17,6 +17,10 @@ from hvdlaunch.text import printable
 COMMANDS = {
     "train": "Run a job.",
     "plan": "Show what train would do, without starting a rank.",
+    "status": "Show how a run is doing.",
+    "logs": "Print a run's output.",
+    "stop": "Have a run save a checkpoint and stop.",
+    "fetch": "Copy a run's results from its hosts.",
     "doctor": "Examine the hosts in depth.",
     "sbatch": "Write a Slurm job script, and submit it.",
     "setup": "Install TensorFlow and build Horovod.",

@@ -7,12 +7,14 @@ from typing import Any
 
 import click
 
+from hvdlaunch.cli.detach import detach
 from hvdlaunch.cli.flags import ALL_OPTIONS, ENDS_AT_THE_COMMAND, spec_from, with_flags
 from hvdlaunch.errors import EXIT_DRAINED, HostError, LaunchError
 from hvdlaunch.slurm import allocation, batchjob
 from hvdlaunch.spec.model import JobSpec
 from hvdlaunch.supervisor.cluster import Interrupted
 from hvdlaunch.supervisor.console import Console
+from hvdlaunch.supervisor.control import STOP_CAUSE
 from hvdlaunch.supervisor.events import Outcome
 from hvdlaunch.supervisor.job import train
 
@@ -34,12 +36,13 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
             )
         return 0
     spec = spec_from(flags, words)
+    let_go = detach() if spec.detach else lambda console, folder: None
     console = Console()
     try:
         try:
-            outcome = train(spec, console)
+            outcome = train(spec, console, lambda folder: let_go(console, folder))
         except Interrupted as stop:
-            outcome = Outcome("stopped", stop.status, stop.message)
+            outcome = Outcome("stopped", stop.status, stop.message, cause=stop.cause)
         if outcome.state == "failed":
             console.write(f"error: {LaunchError(outcome.report, outcome.fix)}")
         else:
@@ -53,7 +56,7 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
 
 def _carry_on_in_slurm(spec: JobSpec, outcome: Outcome, console: Console) -> None:
     if node := spec.hosts[0].slurm:
-        warned = outcome.status == EXIT_DRAINED
+        warned = outcome.status == EXIT_DRAINED and outcome.cause != STOP_CAUSE
         try:
             if batchjob.carry_on(node.job, warned, spec.max_requeues, console.say):
                 console.flush()

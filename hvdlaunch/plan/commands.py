@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from hvdlaunch.plan.model import HostPlan, LaunchPlan, RankPlan
 from hvdlaunch.plan.placeholders import fill, job_values, rank_values
@@ -29,7 +30,27 @@ def rank_commands(plan: LaunchPlan, host: HostPlan) -> Iterator[tuple[RankPlan, 
     words = list(plan.spec.command) or [f"{host.facts.bundle}/{_EXAMPLE}"]
     interpreter = [host.facts.python] if uses_job_interpreter(words) else []
     words = words[1:] if words[0] in _INTERPRETERS else words
+    if plan.run.attempt:
+        words = _for_resuming(words, plan.spec.resume_args)
     shared = job_values(plan)
     for rank in host.ranks:
         values = shared | rank_values(plan, host, rank)
         yield rank, interpreter + [fill(word, values) for word in words]
+
+
+def _for_resuming(words: Sequence[str], changes: Mapping[str, str | None]) -> list[str]:
+    """Take each changed flag out with its value, and add it again unless it is to go."""
+    kept = []
+    may_be_value = False
+    for word in words:
+        is_value = may_be_value and not re.match(r"--?[A-Za-z]", word)
+        may_be_value = word in changes
+        if not is_value and word.partition("=")[0] not in changes:
+            kept.append(word)
+    return kept + [
+        each
+        for flag, value in changes.items()
+        if value is not None
+        for each in (flag, value)
+        if each
+    ]

@@ -21,7 +21,7 @@ OWNED = frozenset(
 )
 _SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(^|_)(API)?KEY($|_)|(^|_)AUTH", re.I)
 # Ranks may reach hvd.init() minutes apart after a cold import from a shared disk. Dead hosts
-# are found by our own heartbeat, so this can be generous.
+# and hangs are ours to find, and to explain, so this stays above --hang-timeout.
 _GLOO_TIMEOUT_SECONDS = 1800
 
 
@@ -50,7 +50,15 @@ def check_variables(spec: JobSpec) -> None:
 
 def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
     """Variables that yield to any value the user or the host has set."""
-    defaults = {"PYTHONUNBUFFERED": "1", "HOROVOD_GLOO_TIMEOUT_SECONDS": str(_GLOO_TIMEOUT_SECONDS)}
+    hang = plan.spec.hang_timeout or _GLOO_TIMEOUT_SECONDS * 100
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(
+            round(max(_GLOO_TIMEOUT_SECONDS, min(3 * hang, 10**6)))
+        ),
+        # So that Horovod has said who is missing by the time that we ask.
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": str(round(min(60, max(1, hang / 4)))),
+    }
     if host.interface:
         defaults["NCCL_SOCKET_IFNAME"] = "=" + host.interface
     if host.spec.slurm:
@@ -78,6 +86,7 @@ def host_environment(
         "lr_scaling": plan.scaling.rule,
         "base_batch_size": str(plan.scaling.base_batch or ""),
         "checkpoints": "resume" if spec.resume else "fresh" if spec.fresh else "",
+        "must_resume": plan.run.checkpoints or "",
         "skip_check": ",".join(spec.skip_check),
         "reduce_on": "cpu" if plan.uses_mig else "",
         "given": ",".join(sorted(spec.given)),

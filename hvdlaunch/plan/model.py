@@ -19,6 +19,8 @@ class RunIdentity(NamedTuple):
     base_lr: float | None = None
     base_batch_size: int | None = None
     """What earlier attempts of this run stored."""
+    checkpoints: str | None = None
+    """A folder in which this attempt must find one."""
 
 
 class Problem(NamedTuple):

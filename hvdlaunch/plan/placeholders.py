@@ -25,7 +25,8 @@ def variable(name: str) -> str:
 
 
 def placeholders_in(spec: JobSpec) -> set[str]:
-    return {name for word in spec.command for name in _PLACEHOLDER.findall(word) if name}
+    words = [*spec.command, *filter(None, spec.resume_args.values())]
+    return {name for word in words for name in _PLACEHOLDER.findall(word) if name}
 
 
 def fill(word: str, values: dict[str, str]) -> str:

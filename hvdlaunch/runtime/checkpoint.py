@@ -76,6 +76,12 @@ class Checkpoint(tf.keras.callbacks.Callback):  # type: ignore[misc]
                 if snapshot.state["format"] > CHECKPOINT_FORMAT:
                     raise JobError(f"{self.last} is from a newer hvdlaunch", "upgrade hvdlaunch")
                 return snapshot
+        if os.path.normpath(self.directory) == os.path.normpath(setting("must_resume", "/")):
+            raise JobError(
+                f"no checkpoint is in reach: the run has saved some in {self.directory}, but "
+                "no host that is left has one",
+                "bring the lost host back and resume, or start anew with --fresh",
+            )
         return None
 
     def save(self, snapshot: Snapshot, step: int, drain: bool) -> None:

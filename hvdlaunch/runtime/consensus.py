@@ -19,6 +19,8 @@ class Verdict(NamedTuple):
     """The ranks whose loss is NaN or infinite."""
     logs: Dict[str, float]
     """Averaged over the ranks."""
+    waited: float
+    """Seconds between this rank's vote and the last one."""
 
 
 def scalars(logs: Dict[str, Any]) -> Dict[str, Any]:
@@ -47,14 +49,18 @@ def vote(wishes: Any, logs: Dict[str, Any]) -> Any:
     with tf.device("/cpu:0"):
         blame = tf.one_hot(job.rank, job.size) * tf.cast(~finite, tf.float32)
         ballot = tf.concat([wishes, blame, tf.stack([0.0, *values.values()])[1:]], 0)
-        return collectives.mean(ballot, "vote")
+        with tf.control_dependencies([ballot]):
+            arrived = tf.timestamp()
+        result = collectives.mean(ballot, "vote")
+        with tf.control_dependencies([result]):
+            return tf.concat([[tf.cast(tf.timestamp() - arrived, tf.float32)], result], 0)
 
 
 def read(result: Any, names: Sequence[str]) -> Verdict:
     size = init().size
-    drain, save, *rest = result.numpy().tolist()
+    waited, drain, save, *rest = result.numpy().tolist()
     ranks = [rank for rank in range(size) if rest[rank] > 0]
-    return Verdict(drain > 0, save > 0, ranks, dict(zip(names, rest[size:])))
+    return Verdict(drain > 0, save > 0, ranks, dict(zip(names, rest[size:])), waited)
 
 
 def reseed(model: Any, batch: Any) -> None:

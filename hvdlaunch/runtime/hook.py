@@ -1,16 +1,19 @@
 """Tell the agent how a rank fares, with no change to its script."""
 
 import atexit
+import contextlib
 import faulthandler
 import functools
 import os
+import signal
 import sys
 import traceback
-from typing import Any, Optional
+from typing import Any, Iterator, Optional
 
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.runtime import channel, watchdog
 from hvdlaunch.runtime.imports import after_import
+from hvdlaunch.wire import HOROVOD_THREAD, STACK_SIGNAL_OFFSET
 
 _TRACEBACK_CHARACTERS = 16000
 # Where each generation of Keras applies gradients: module, class and method.
@@ -29,6 +32,7 @@ _OPTIMIZERS = (
 
 def wake() -> None:
     _report_exceptions()
+    _offer_stacks(joining=False)
     watchdog.install()
     if not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)  # A crash in C++ then shows the Python stack.
@@ -52,13 +56,46 @@ def _report_exceptions() -> None:
     sys.excepthook = excepthook
 
 
+def _offer_stacks(joining: bool) -> None:
+    if hasattr(signal, "SIGRTMIN"):
+        with contextlib.suppress(OSError):
+            path = os.path.join(
+                os.path.dirname(os.environ["HVDLAUNCH_SOCKET"]), f"stack-{os.getpid()}"
+            )
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            faulthandler.register(signal.SIGRTMIN + STACK_SIGNAL_OFFSET, fd)
+            channel.report("dumper", joining=joining)
+
+
+@contextlib.contextmanager
+def _naming_new_threads() -> Iterator[None]:
+    """A thread takes its name from its creator, so this also marks those that NCCL starts later."""
+
+    def rename(name: bytes) -> bytes:
+        with contextlib.suppress(OSError), open(
+            "/proc/thread-self/comm", "r+b", buffering=0
+        ) as file:
+            old = file.read()
+            file.write(name)
+            return old.rstrip(b"\n")
+        return b""
+
+    own = rename(HOROVOD_THREAD.encode())
+    try:
+        yield
+    finally:
+        rename(own)
+
+
 def _report_joining(basics: Any) -> None:
     original = basics.HorovodBasics.init
 
     @functools.wraps(original)
     def init(*arguments: Any, **keywords: Any) -> Any:
         channel.report("joining")
-        result = original(*arguments, **keywords)
+        _offer_stacks(joining=True)
+        with _naming_new_threads():
+            result = original(*arguments, **keywords)
         channel.report("joined")
         # Registered after Horovod's own exit hook, it runs before that one fells the other ranks.
         atexit.register(_report_leaving, os.getpid())

@@ -16,6 +16,7 @@ from hvdlaunch.runtime.checkpoint import Checkpoint
 from hvdlaunch.runtime.checkpoint_files import Snapshot
 from hvdlaunch.runtime.consensus import Verdict
 from hvdlaunch.runtime.job import init, say
+from hvdlaunch.runtime.pace import Pace
 from hvdlaunch.runtime.sharding import Shard
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class Loop:
         self._position = {"epoch": 0, "pass": data.passes, "rows": 0}
         self._batch = 0  # the number of the next batch, over the whole run
         self._signalled = False
+        self._pace = Pace(data.batch_size and data.batch_size * init().size)
         self._handlers: Dict[int, Any] = {}
         self._checksum: Optional[guards.Checksum] = None
         self._vote = tf.function(
@@ -119,10 +121,13 @@ class Loop:
         position["pass"] = max(position["pass"], position["epoch"])
         while position["epoch"] < end and not self.stopped:
             left = data.steps(group, position["rows"], self._limit)
+            later = (end - position["epoch"] - 1) * self.steps
             data.passes = position["pass"] + 1
             consensus.reseed(self._training.model, tf.constant(self._batch, tf.int64))
             batches = data.batches(position["pass"], group, position["rows"], self._limit)
-            yield Epoch(position["epoch"], max(0, self.steps - left), self._steps(batches))
+            yield Epoch(
+                position["epoch"], max(0, self.steps - left), self._steps(batches, left + later)
+            )
             position.update(
                 {"epoch": position["epoch"] + 1, "pass": position["pass"] + 1, "rows": 0}
             )
@@ -150,7 +155,7 @@ class Loop:
     def _wants_drain(self) -> bool:
         return bool(self._checkpoint) and (self._signalled or channel.drain_requested())
 
-    def _steps(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _steps(self, batches: Iterator[Any], left: int) -> Iterator[Any]:
         training = self._training
         every = self._checkpoint.every if self._checkpoint else None
         for number, batch in enumerate(batches, 1):
@@ -163,6 +168,9 @@ class Loop:
                 verdict = consensus.read(self._vote(wishes, loss, next_batch), ["loss"])
                 self.check(verdict)
             self._batch += 1
+            self._pace.batch_done(
+                training.step, left - number, verdict.logs.get("loss"), verdict.waited
+            )
             if number % training.group == 0:
                 training.step += 1
                 self._position["rows"] += (

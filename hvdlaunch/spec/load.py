@@ -103,6 +103,10 @@ def _check_combinations(spec: JobSpec) -> None:
             f"two manifests are named `{doubled.lower()}`, whatever the case",
             "give each --data and --eval-data its own name",
         )
+    if spec.detach and spec.hosts[0].slurm:
+        raise UsageError(
+            "a Slurm job would end as soon as its launcher had detached", "leave out --detach"
+        )
     if spec.resume and spec.fresh:
         raise UsageError("--resume and --fresh contradict each other", "keep one of them")
     if spec.base_batch_size and not (spec.batch_size or spec.global_batch_size):

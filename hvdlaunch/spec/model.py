@@ -155,6 +155,27 @@ class JobSpec:
     grace: float = option(
         values.non_negative, "SECONDS", "Time to checkpoint when drained.", default=120.0
     )
+    hang_timeout: float = option(
+        values.non_negative,
+        "SECONDS",
+        "Stop if no rank does anything for this long; 0 never.",
+        default=600.0,
+    )
+    max_restarts: int = option(values.integer(0), "N", "Start again after a failure.", default=0)
+    min_ranks: int | None = option(
+        values.integer(1), "N", "Go on without a lost host if N ranks are left."
+    )
+    resume_args: dict[str, str | None] = option(
+        readers.changed_flags,
+        "",
+        "Flags that change after the first attempt.",
+        flags=(),
+        repeatable=True,
+    )
+    detach: bool = option(values.switch, None, "Return once the job has started.", default=False)
+    on_finish: str | None = option(
+        readers.shell_line, "LINE", "Run this here when the job has ended."
+    )
     independent: bool = option(
         values.switch, None, "The ranks are meant to train separate models.", default=False
     )

@@ -18,6 +18,7 @@ run_name = matching(
     r"\w[\w.+=,@-]{0,99}", "a name for a run", "use up to 100 letters, digits, `.`, `_` and `-`"
 )
 _variable = matching(r"[A-Za-z_][A-Za-z0-9_]*", "a variable's name", "write NAME or NAME=VALUE")
+_flag = matching(r"--?\w[\w.-]*", "a flag", "write entries such as `--load: last`")
 _data_name = matching(
     r"[A-Za-z][A-Za-z0-9_]{0,63}",
     "a name for data",
@@ -106,3 +107,10 @@ def sbatch_options(value: Value) -> dict[str, str | None]:
 def shell_line(value: Value) -> str:
     """A line for the shell, or a list of words that the shell must leave alone."""
     return shlex.join(command(value)) if isinstance(value.content, list) else word(value).strip()
+
+
+def changed_flags(value: Value) -> dict[str, str | None]:
+    """A flag's new value. `true` adds a switch, and `false` removes the flag."""
+    special = {"true": "", "false": None}
+    changes = {_flag(Value(flag, each.origin)): text(each) for flag, each in mapping(value).items()}
+    return {flag: special.get(each, each) for flag, each in changes.items()}

@@ -7,16 +7,19 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from typing import Any
 
 from hvdlaunch.checks.ownership import Ownership
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.plan import environment
 from hvdlaunch.plan.commands import rank_commands
 from hvdlaunch.plan.model import HostPlan, LaunchPlan
-from hvdlaunch.supervisor import store
+from hvdlaunch.supervisor import hangs, store
 from hvdlaunch.supervisor.cluster import SIGNAL_STATUSES, Cluster
 from hvdlaunch.supervisor.console import Console
 from hvdlaunch.supervisor.events import Event
+from hvdlaunch.supervisor.monitor import Monitor, pulse_seconds
+from hvdlaunch.supervisor.output import RankOutput
 from hvdlaunch.supervisor.world import mpi_world
 from hvdlaunch.wire import Message
 
@@ -31,12 +34,18 @@ class Attempt:
         cluster: Cluster,
         plan: LaunchPlan,
         console: Console,
+        output: RankOutput,
         on_event: Callable[[Event], None],
     ) -> None:
         self._cluster = cluster
         self._plan = plan
         self._console = console
         self._on_event = on_event
+        self._output = output
+        self._monitor = Monitor(plan)
+        self._dumps: dict[str, list[tuple[int, str]]] | None = None  # while they are coming in
+        self.on_stacks: Callable[[str], None] = lambda text: None
+        self.progress: dict[str, Any] = {}
         self._store = store.Store()
         self._ownership = Ownership(plan)
         self._events: list[Event] = []
@@ -45,7 +54,7 @@ class Attempt:
         self._joining: set[int] = set()
         self._loners: set[int | None] = set()  # that train without having joined
         self._pids: set[tuple[int, int]] = set()  # each rank's own, and the one that runs Horovod
-        self._phase = "running"  # then perhaps draining, then perhaps aborting
+        self.phase = "running"  # then perhaps draining, then perhaps aborting
         self._deadline: float | None = None
 
     def run(self) -> list[Event]:
@@ -57,7 +66,7 @@ class Attempt:
                 self._cluster.send(name, order)
             while self._hosts:
                 self._handle(*self._cluster.receive(self._deadline))
-        if self._phase == "running":
+        if self.phase == "running":
             self._judge_options(None)
         return self._events
 
@@ -75,7 +84,7 @@ class Attempt:
         return {
             "type": "start",
             "ranks": ranks,
-            "idle_warning": plan.spec.idle_warning,
+            "pulse_seconds": pulse_seconds(plan),
             "defaults": environment.host_defaults(plan, host),
             # Slurm sends its warning to every process of a step. The agent acts on it for all.
             "ignored": [int(signal.SIGUSR1)] if host.spec.slurm else [],
@@ -88,6 +97,9 @@ class Attempt:
         if kind in store.REQUESTS:
             for name, reply in self._store.handle(host, message):
                 self._cluster.send(name, reply)
+        elif message.get("event") == "step":
+            self._monitor.on_step(message)
+            self.progress = self._monitor.progress()
         elif kind == "report":
             self._on_report(self._record(message.pop("event"), host, message))
         elif kind == "started":
@@ -95,13 +107,12 @@ class Attempt:
             self._record(kind, host, message)
         elif kind == "exit":
             self._on_exit(self._record(kind, host, message))
-        elif kind == "idle":
-            self._record(kind, host, message)
-            self._console.warn(
-                f"{self._plan.ranks[message['rank']]} has left its GPU idle for "
-                f"{self._plan.spec.idle_warning:g} s while using {message['cores']:.1f} CPU cores\n"
-                "  fix: unless it is still preparing data, see what `hvdlaunch doctor` finds"
-            )
+        elif kind == "pulse" and self.phase == "running":
+            self._on_pulse(message)
+        elif kind == "dump":
+            self._ask_for_stacks()
+        elif kind == "stacks" and self._dumps is not None:
+            self._dumps[host] = message["stacks"]
         elif kind == "signal":
             self._on_signal(host, message["signal"], message.get("cause"))
         elif kind == "timeout":
@@ -111,6 +122,33 @@ class Attempt:
             if kind == "lost":
                 self._record(kind, host, message)
                 self._abort()
+        if self._dumps is not None and self._hosts <= self._dumps.keys():
+            dumps, self._dumps = dict(each for own in self._dumps.values() for each in own), None
+            self._on_stacks(dumps)
+
+    def _on_pulse(self, pulse: Message) -> None:
+        for warning in self._monitor.on_pulse(pulse):
+            self._console.warn(warning)
+        self.progress = self._monitor.progress()
+        if self._monitor.hung:
+            self._ask_for_stacks()
+
+    def _ask_for_stacks(self) -> None:
+        if self._dumps is None:
+            self._dumps = {}
+            for name in self._hosts:
+                self._cluster.send(name, {"type": "dump"})
+
+    def _on_stacks(self, dumps: dict[int, str]) -> None:
+        plan, stacks = self._plan, hangs.folded_stacks(self._plan, dumps)
+        self.on_stacks(stacks)
+        if self._monitor.hung and self.phase == "running" and dumps:
+            ranks, words = hangs.blame(
+                plan, dumps, self._monitor.frozen, self._joining, self._output.last_words(0)
+            )
+            report = f"the job hung for {plan.spec.hang_timeout:g} s: {words}{stacks}"
+            self._record("hung", "", {"rank": next(iter(ranks), None), "report": report})
+            self._abort()
 
     def _record(self, kind: str, host: str, fields: Message) -> Event:
         detail = {name: value for name, value in fields.items() if name not in ("type", "rank")}
@@ -127,7 +165,7 @@ class Attempt:
             self._pids.add((event.rank or 0, event.detail["pid"]))
         elif event.kind == "applied":
             self._ownership.note_applied(event.detail["options"])
-        elif event.kind == "training" and self._phase == "running":
+        elif event.kind == "training" and self.phase == "running":
             self._judge_options(event.detail["rate"])
             self._check_unity(event.rank)
         elif event.kind == "exception" and (event.rank, event.detail["pid"]) in self._pids:
@@ -144,21 +182,23 @@ class Attempt:
     def _check_unity(self, rank: int | None) -> None:
         if rank not in self._joining:
             self._loners.add(rank)
-        if len(self._loners) == 2 and not self._plan.spec.independent and self._phase == "running":
+        if len(self._loners) == 2 and not self._plan.spec.independent and self.phase == "running":
             message = f"the ranks train without Horovod, as {self._plan.size} separate models"
             fix = "call hl.init() and hl.distribute(model), or add --independent if that is meant"
             self._record("refused", "", {"message": message, "fix": fix})
             self._abort()
 
     def _on_exit(self, event: Event) -> None:
+        assert event.rank is not None
         self._running.discard(event.rank)
-        if self._phase == "running" and event.detail["status"]:
+        self._monitor.on_exit(event.rank)
+        if self.phase == "running" and event.detail["status"]:
             self._abort()
         self._check_absence()
 
     def _check_absence(self) -> None:
         """Ranks that are in hvd.init() would wait for ever for one that has ended without it."""
-        if self._phase == "running" and self._joining and len(self._running) < self._plan.size:
+        if self.phase == "running" and self._joining and len(self._running) < self._plan.size:
             for rank in sorted(set(range(self._plan.size)) - self._running - self._joining)[:1]:
                 self._record("absent", self._plan.ranks[rank].host, {"rank": rank})
                 self._abort()
@@ -167,7 +207,7 @@ class Attempt:
         """A scheduler signals the agents too, so a repeated request to drain changes nothing."""
         cause = cause or signal.Signals(number).name + (f" on {host}" if host else "")
         drains = number in (signal.SIGTERM, signal.SIGUSR1)
-        if self._phase == "running":
+        if self.phase == "running":
             self._record(
                 "stop", host, {"cause": cause, "status": SIGNAL_STATUSES[number], "drain": drains}
             )
@@ -175,7 +215,7 @@ class Attempt:
                 self._drain(cause)
             else:
                 self._abort()
-        elif not drains and self._phase == "draining":
+        elif not drains and self.phase == "draining":
             self._record(
                 "stop", host, {"cause": cause, "status": SIGNAL_STATUSES[number], "drain": False}
             )
@@ -184,14 +224,19 @@ class Attempt:
             self._hosts.clear()  # Closing the connections aborts whatever is left.
 
     def _on_deadline(self) -> None:
-        if self._phase == "draining":
+        if self.phase == "draining":
             self._console.warn(f"the grace period of {self._plan.spec.grace:g} s is over")
-        if self._phase != "aborting":
+        if self.phase != "aborting":
             self._abort()
             return
         # A host whose ranks have all ended is only sending their last output. Others are let go.
         self._deadline = None
-        self._hosts -= {self._plan.ranks[rank].host for rank in self._running}
+        for name in self._hosts & {self._plan.ranks[rank].host for rank in self._running}:
+            self._hosts.remove(name)
+            self._record(
+                "lost", name, {"reason": "it did not confirm the end of its ranks", "fix": None}
+            )
+            self._cluster.release([name], 0)
 
     def _drain(self, cause: str) -> None:
         grace = self._plan.spec.grace
@@ -199,10 +244,10 @@ class Attempt:
         self._enter("draining", "drain", grace)
 
     def _abort(self) -> None:
-        if self._phase != "aborting":
+        if self.phase != "aborting":
             self._enter("aborting", "abort", _ABORT_SECONDS)
 
     def _enter(self, phase: str, order: str, seconds: float) -> None:
-        self._phase, self._deadline = phase, time.monotonic() + seconds
+        self.phase, self._deadline = phase, time.monotonic() + seconds
         for name in self._hosts:
             self._cluster.send(name, {"type": order})

@@ -35,10 +35,11 @@ _CLOSING_SECONDS = 3.0
 
 
 class Interrupted(LaunchError):
-    """A signal came before any rank was started."""
+    """A signal came while no rank was running."""
 
-    def __init__(self, number: int) -> None:
-        super().__init__(f"stopped by {signal.Signals(number).name} before training began")
+    def __init__(self, number: int, cause: str | None = None) -> None:
+        self.cause = cause or signal.Signals(number).name
+        super().__init__(f"stopped by {self.cause} while no rank was running")
         self.status = SIGNAL_STATUSES[number]
 
 
@@ -89,6 +90,7 @@ class Cluster:
         self, hosts: Sequence[HostSpec], seconds: float, wait_for_all: bool = True
     ) -> dict[str, tuple[str, str | None]]:
         """Returns the reason and the fix for each host that failed."""
+        self.release([host.name for host in hosts if host.name in self._links])
         for host in hosts:
             self._links[host.name] = Link(host, seconds, self._inbox, lambda m: self.on_output(m))
         starting = {host.name for host in hosts}
@@ -108,6 +110,8 @@ class Cluster:
                 self.release(logging_in)
                 starting = starting - logging_in if wait_for_all else set()
                 logging_in.clear()
+                continue
+            if name not in starting:
                 continue
             logging_in.discard(name)
             if message["type"] != "login":
@@ -155,26 +159,38 @@ class Cluster:
         except queue.Empty:
             return "", {"type": "timeout"}
 
-    def release(self, names: Iterable[str]) -> None:
+    def release(self, names: Iterable[str], patience: float = _CLOSING_SECONDS) -> None:
         links = [self._links.pop(name) for name in names]
         for link in links:
             link.hang_up()
-        deadline = time.monotonic() + _CLOSING_SECONDS
+        deadline = time.monotonic() + patience
         for link in links:
             link.close(deadline - time.monotonic())
 
     def receive_unless_signalled(self, deadline: float | None) -> tuple[str, Message]:
         name, message = self.receive(deadline)
         if message["type"] == "signal":
-            raise Interrupted(message["signal"])
+            raise Interrupted(message["signal"], message.get("cause"))
         return name, message
 
     def request_drain(self, cause: str) -> None:
         """From any thread. It counts as SIGUSR1 does."""
-        self._inbox.put(("", {"type": "signal", "signal": signal.SIGUSR1, "cause": cause}))
+        self.post({"type": "signal", "signal": signal.SIGUSR1, "cause": cause})
+
+    def post(self, message: Message) -> None:
+        """From any thread, or from a signal handler."""
+        self._inbox.put(("", message))
+
+    def has(self, name: str) -> bool:
+        return name in self._links and not self._links[name].over
+
+    def pause(self, deadline: float) -> None:
+        """Wait between attempts. What is left of the last one's messages is discarded."""
+        while self.receive_unless_signalled(deadline)[1]["type"] != "timeout":
+            pass
 
     def _on_signal(self, number: int, _: object) -> None:
-        self._inbox.put(("", {"type": "signal", "signal": number}))
+        self.post({"type": "signal", "signal": number})
 
     def _beat(self) -> None:
         while not self.closed.wait(wire.HEARTBEAT_SECONDS):

@@ -29,6 +29,10 @@ def readable(lines: bytes, colour: bool = False) -> bytes:
     return _COLOURS_OR_CONTROLS.sub(r"\1", text).replace("\n", "\x1b[0m\n").encode()
 
 
+def prefixed(prefix: bytes, lines: bytes) -> bytes:
+    return prefix + lines[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
+
+
 class _Writer:
     """Writes to one destination on a thread of its own."""
 
@@ -77,6 +81,32 @@ class Console:
         self._writers = {1: err if _same_file(1, 2) else _Writer(), 2: err}
         self._colour = {fd: os.isatty(fd) and not os.environ.get("NO_COLOR") for fd in (1, 2)}
         self._skipped = 0
+        self._shows_ranks = True
+        self._status = b""
+        self._drawing = threading.Lock()
+        # A status line needs the screen to itself, which `| tee` would not leave it.
+        self._live = (
+            os.isatty(2) and self._writers[1] is err and os.environ.get("TERM", "dumb") != "dumb"
+        )
+
+    def show_status(self, words: str) -> None:
+        """Keep a line at the bottom of a terminal. Empty words remove it."""
+        if self._live:
+            # With wrapping off, a narrow terminal cuts the line, so there is one row to erase.
+            styled = f"\x1b[7m {words} \x1b[0m" if self._colour[2] else words
+            self._put(2, b"", status=f"\x1b[?7l{styled}\x1b[?7h".encode() if words else b"")
+
+    def stop_showing_ranks(self) -> None:
+        """For a launcher that leaves its terminal."""
+        self.show_status("")
+        self.flush()
+        self._shows_ranks = self._live = False
+
+    def _put(self, fd: int, data: bytes, always: bool = False, status: bytes | None = None) -> bool:
+        with self._drawing:
+            erase = b"\r\x1b[K" if self._status else b""
+            self._status = self._status if status is None else status
+            return self._writers[fd].put(fd, erase + data + self._status, always)
 
     def say(self, words: str) -> None:
         self.write("hvdlaunch: " + words)
@@ -85,11 +115,12 @@ class Console:
         self.write("warning: " + words)
 
     def write(self, words: str) -> None:
-        self._writers[2].put(2, printable(words).encode() + b"\n", always=True)
+        self._put(2, printable(words).encode() + b"\n", always=True)
 
     def rank_output(self, prefix: bytes, fd: int, lines: bytes) -> None:
-        text = readable(lines, self._colour[fd])
-        if not self._writers[fd].put(fd, prefix + text[:-1].replace(b"\n", b"\n" + prefix) + b"\n"):
+        if self._shows_ranks and not self._put(
+            fd, prefixed(prefix, readable(lines, self._colour[fd]))
+        ):
             if not self._skipped:
                 self.warn("the output is being read too slowly, so some is only in the logs")
             self._skipped += lines.count(b"\n")

@@ -11,7 +11,7 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hvdlaunch.errors import EXIT_DRAINED, EXIT_UNAVAILABLE
+from hvdlaunch.errors import EXIT_DRAINED, EXIT_HUNG, EXIT_UNAVAILABLE
 from hvdlaunch.plan.model import LaunchPlan, RankPlan
 from hvdlaunch.ranges import fold_numbers
 from hvdlaunch.supervisor.events import Event, Outcome
@@ -85,13 +85,22 @@ def diagnose(
             break
         if event.kind == "lost":
             report = f"{event.host} was lost: {event.detail['reason']}"
-            return Outcome("failed", EXIT_UNAVAILABLE, report, event.detail["fix"])
+            return Outcome("failed", EXIT_UNAVAILABLE, report, event.detail["fix"], cause="host")
         if event.kind == "refused":
-            return Outcome("failed", EXIT_UNAVAILABLE, event.detail["message"], event.detail["fix"])
+            return Outcome(
+                "failed",
+                EXIT_UNAVAILABLE,
+                event.detail["message"],
+                event.detail["fix"],
+                cause="check",
+            )
+        if event.kind == "hung":
+            fix = "if the job can rightly be idle that long, raise --hang-timeout"
+            return Outcome("failed", EXIT_HUNG, event.detail["report"], fix, event.rank, "hang")
         if event.kind == "absent":
             assert event.rank is not None
             report = f"{plan.ranks[event.rank]} ended without calling hvd.init(), where others wait"
-            return Outcome("failed", 1, report, "call it on every rank", event.rank)
+            return Outcome("failed", 1, report, "call it on every rank", event.rank, "rank")
     drained = any(event.kind == "checkpointed" and event.detail["drain"] for event in events)
     if culprit and culprit.status == EXIT_DRAINED and drained:
         return Outcome("stopped", EXIT_DRAINED, "stopped by a signal to a rank" + _saved(events))
@@ -104,7 +113,7 @@ def diagnose(
     ):
         report = f"{deserter.rank} finished early, while others still had work to do with it"
         fix = "every rank must take the same number of steps; see docs/failures.md"
-        return Outcome("failed", 1, report + _victims(failures), fix, deserter.rank.rank)
+        return Outcome("failed", 1, report + _victims(failures), fix, deserter.rank.rank, "rank")
     return _failed(failures[0], failures[1:])
 
 
@@ -148,7 +157,14 @@ def _failed(culprit: _Fate, victims: Sequence[_Fate]) -> Outcome:
         if status == -signal.SIGKILL:
             fix = "the host may have run out of memory: see `dmesg` there, or run fewer ranks on it"
     code = status if status > 0 else 128 - status
-    return Outcome("failed", code, report + _victims(victims), fix, culprit.rank.rank)
+    return Outcome(
+        "failed",
+        code,
+        report + _victims(victims),
+        fix,
+        culprit.rank.rank,
+        "check" if known else "rank",
+    )
 
 
 def _victims(fates: Sequence[_Fate]) -> str:
@@ -171,4 +187,4 @@ def _stopped(events: Sequence[Event], failure: _Fate | None) -> Outcome:
         report += (
             f"\n  While stopping, {failure.rank} failed: {failure.words.strip().splitlines()[-1]}"
         )
-    return Outcome("stopped", stop.detail["status"], report)
+    return Outcome("stopped", stop.detail["status"], report, cause=stop.detail["cause"])

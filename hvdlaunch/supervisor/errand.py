@@ -46,5 +46,5 @@ def attempt_errand(
                 results[message["rank"]].append(json.loads(line))
 
     cluster.on_output = on_output
-    events = Attempt(cluster, plan, console or Console(), lambda event: None).run()
+    events = Attempt(cluster, plan, console or Console(), output, lambda event: None).run()
     return diagnose(plan, events, output.last_words), results

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 class Event(NamedTuple):
     kind: str
     """From an agent: started, exit, lost. From a rank: joining, joined, applied, training,
-    checkpointing, checkpointed, exception, leaving. From the launcher: stop, refused, absent."""
+    checkpointing, checkpointed, exception, leaving. From the launcher: stop, refused, absent,
+    hung."""
     time: float
     host: str
     rank: int | None
@@ -23,3 +24,6 @@ class Outcome(NamedTuple):
     fix: str | None = None
     rank: int | None = None
     """The rank that caused a failure."""
+    cause: str = ""
+    """Of a failure: rank, host, hang, or check for one that would recur. Of a stop: who asked."""
+    run_dir: str = ""

@@ -1,33 +1,98 @@
-"""A job from end to end: connect, survey, plan, check, stage, attempt, diagnose."""
+"""A job from end to end: connect, survey, plan, check, stage, attempt, and perhaps all again."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
+import subprocess
 import threading
+import time
+from collections.abc import Callable
 
 from hvdlaunch.checks.preflight import enforce, preflight
-from hvdlaunch.errors import LaunchError
+from hvdlaunch.errors import HostError, LaunchError
 from hvdlaunch.plan.build import check_spec
 from hvdlaunch.plan.describe import summary
 from hvdlaunch.plan.devices import hosts_needed
+from hvdlaunch.plan.model import LaunchPlan
+from hvdlaunch.ranges import fold
 from hvdlaunch.slurm import batchjob
 from hvdlaunch.spec.model import JobSpec
+from hvdlaunch.supervisor import restarts
 from hvdlaunch.supervisor.attempt import Attempt
-from hvdlaunch.supervisor.cluster import Cluster, Interrupted
+from hvdlaunch.supervisor.cluster import Cluster, Interrupted, folded
 from hvdlaunch.supervisor.console import Console
+from hvdlaunch.supervisor.control import Control
 from hvdlaunch.supervisor.diagnosis import diagnose
 from hvdlaunch.supervisor.events import Outcome
 from hvdlaunch.supervisor.output import RankOutput, log_path
 from hvdlaunch.supervisor.rundir import RunDirectory
-from hvdlaunch.supervisor.staging import stage_shards
+from hvdlaunch.supervisor.staging import hosts_sharing_disk, stage_shards
 from hvdlaunch.supervisor.survey import survey
 from hvdlaunch.supervisor.sync import project_files, sync
+from hvdlaunch.text import count
+
+_ON_FINISH_SECONDS = 300
 
 
-def train(spec: JobSpec, console: Console) -> Outcome:
-    """Raises if no rank could be started."""
-    with contextlib.closing(RunDirectory(spec)) as run, Cluster() as cluster:
+def train(
+    spec: JobSpec, console: Console, on_start: Callable[[str], None] = lambda folder: None
+) -> Outcome:
+    """Raises if no rank could be started. `on_start` gets the run's folder once one can."""
+    with contextlib.closing(RunDirectory(spec)) as run:
+        with Cluster() as cluster, Control(run.path, cluster, console) as control:
+            outcome = _Job(spec, run, cluster, control, console).run(on_start)
+        if outcome.state == "stopped":
+            where = (
+                f"--run-dir {spec.run_dir}"
+                if spec.run_dir
+                else f"--name {os.path.basename(run.path)}"
+            )
+            again = (
+                f"\n  To resume, run the same command with {where}"
+                + " and without --fresh" * spec.fresh
+            )
+            outcome = outcome._replace(report=outcome.report + again)
+        outcome = outcome._replace(run_dir=os.path.abspath(run.path))
+        run.finish(outcome)
+    if spec.on_finish:
+        _notify(spec.on_finish, outcome, console)
+    return outcome
+
+
+class _Job:
+    def __init__(
+        self, spec: JobSpec, run: RunDirectory, cluster: Cluster, control: Control, console: Console
+    ) -> None:
+        self._spec, self._run, self._cluster = spec, run, cluster
+        self._control, self._console = control, console
+        self._history: list[restarts.Past] = []
+        self._with_first_disk: set[str] = set()
+
+    def run(self, on_start: Callable[[str], None]) -> Outcome:
+        plan, checksums = self._first_plan()
+        self._run.begin(plan, checksums)
+        self._control.open()
+        self._console.say(f"logs are in {self._run.attempt_folder}")
+        on_start(self._run.path)
+        try:
+            while (outcome := self._attempt(plan)).state == "failed" and restarts.allowance(
+                self._spec
+            ):
+                if why_not := restarts.refusal(self._spec, self._history):
+                    return outcome._replace(report=f"{outcome.report}\n  Not restarted: {why_not}.")
+                self._console.warn(str(LaunchError(outcome.report, outcome.fix)))
+                plan = self._next_plan()
+                self._run.begin(plan, self._stage(plan))
+        except Interrupted as stop:
+            return Outcome("stopped", stop.status, stop.message, cause=stop.cause)
+        except LaunchError as error:
+            return Outcome("failed", error.status, error.message, error.fix, cause="check")
+        return outcome
+
+    def _first_plan(self) -> tuple[LaunchPlan, dict[str, str]]:
+        spec, run, cluster = self._spec, self._run, self._cluster
         if os.path.isdir(run.path):
             run.claim()
         if node := spec.hosts[0].slurm:
@@ -42,36 +107,107 @@ def train(spec: JobSpec, console: Console) -> Outcome:
         files = project_files(spec) if spec.sync else {}
         cluster.connect(hosts_needed(spec), spec.connect_timeout)
         if spec.sync:
-            sync(cluster, spec, hosts_needed(spec), files, console)
+            sync(cluster, spec, hosts_needed(spec), files, self._console)
         plan = survey(cluster, spec, run.identity)
-        for warning in enforce(preflight(plan), spec.skip_check):
-            console.warn(warning)
-        for line in summary(plan):
-            console.say(line)
-        run.claim()
-        run.begin(plan, stage_shards(cluster, plan, console))
-        console.say(f"logs are in {run.attempt_folder}")
+        checksums = self._stage(plan)
+        if spec.min_ranks:
+            self._with_first_disk = hosts_sharing_disk(cluster, plan)
+        return plan, checksums
 
-        cluster.on_output = output = RankOutput(plan, run.attempt_folder, console)
-        try:
-            events = Attempt(cluster, plan, console, run.log).run()
-        except LaunchError as error:
-            state = "stopped" if isinstance(error, Interrupted) else "failed"
-            run.end(Outcome(state, error.status, error.message, error.fix))
-            raise
+    def _stage(self, plan: LaunchPlan) -> dict[str, str]:
+        for warning in enforce(preflight(plan), plan.spec.skip_check):
+            self._console.warn(warning)
+        for line in summary(plan):
+            self._console.say(line)
+        self._run.claim()
+        return stage_shards(self._cluster, plan, self._console)
+
+    def _attempt(self, plan: LaunchPlan) -> Outcome:
+        folder = self._run.attempt_folder
+        self._cluster.on_output = output = RankOutput(plan, folder, self._console)
+        attempt = Attempt(self._cluster, plan, self._console, output, self._run.log)
+        self._control.follow(attempt)
+        events = attempt.run()
+        self._control.follow(None)
         outcome = diagnose(plan, events, output.last_words)
         if outcome.rank is not None:
-            log = log_path(run.attempt_folder, outcome.rank)
-            outcome = outcome._replace(report=f"{outcome.report}\n  log: {log}")
-        elif outcome.state == "stopped":
-            where = (
-                f"--run-dir {spec.run_dir}"
-                if spec.run_dir
-                else f"--name {os.path.basename(run.path)}"
-            )
-            without = " and without --fresh" if spec.fresh else ""
             outcome = outcome._replace(
-                report=f"{outcome.report}\n  To resume, run the same command with {where}{without}"
+                report=f"{outcome.report}\n  log: {log_path(folder, outcome.rank)}"
             )
-        run.end(outcome)
+        self._history.append(restarts.Past(plan, events, outcome))
+        self._run.end(outcome)
         return outcome
+
+    def _next_plan(self) -> LaunchPlan:
+        """Wait, take in whichever hosts answer, and plan anew from what they have."""
+        spec, cluster, first = self._spec, self._cluster, self._history[0]
+        seconds = restarts.delay(self._history)
+        why = ", when the lost host must have killed its ranks" if self._history[-1].lost else ""
+        self._console.say(
+            f"restart {len(self._history)} of {restarts.allowance(spec)} in {seconds:g} s{why}"
+        )
+        cluster.pause(time.monotonic() + seconds)
+
+        hosts = tuple(host.spec for host in first.plan.hosts)
+        absent = cluster.try_to_connect(
+            [host for host in hosts if not cluster.has(host.name)], spec.connect_timeout
+        )
+        spec = dataclasses.replace(spec, hosts=hosts)
+        if absent:
+            present = [host.name for host in first.plan.hosts if host.name not in absent]
+            size = sum(len(host.ranks) for host in first.plan.hosts if host.name in present)
+            if not spec.min_ranks or size < spec.min_ranks:
+                floor = (
+                    f"--min-ranks is {spec.min_ranks}"
+                    if spec.min_ranks
+                    else "there is no --min-ranks"
+                )
+                raise HostError.combining(
+                    [
+                        folded(absent, HostError),
+                        HostError(f"{count(size, 'rank')} would be left, and {floor}"),
+                    ]
+                )
+            self._check_reach(present)
+            spec, words = restarts.resized(spec, first, present, size)
+            self._console.say(f"going on without {fold(absent)}: {words}")
+        identity = self._run.identity._replace(
+            checkpoints=restarts.checkpoint_folder(self._history)
+        )
+        return survey(cluster, spec, identity)
+
+    def _check_reach(self, present: list[str]) -> None:
+        """The library keeps a copy on every disk. Other scripts save where their rank 0 runs."""
+        if (
+            not any(past.has("checkpointing") for past in self._history)
+            and present[0] not in self._with_first_disk
+        ):
+            raise HostError(
+                f"no checkpoint is in reach: rank 0 ran on {self._history[0].plan.hosts[0].name}, "
+                f"whose disk {present[0]} does not share",
+                "bring that host back and resume; hl.Checkpoint keeps a copy on every host",
+            )
+
+
+def _notify(command: str, outcome: Outcome, console: Console) -> None:
+    told = {
+        "STATE": outcome.state,
+        "STATUS": outcome.status,
+        "REPORT": outcome.report,
+        "RUN_DIR": outcome.run_dir,
+    }
+    env = os.environ | {
+        f"HVDLAUNCH_{name}": str(value).replace("\0", "") for name, value in told.items()
+    }
+    try:
+        subprocess.run(
+            command,
+            shell=True,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=2,
+            timeout=_ON_FINISH_SECONDS,
+            check=True,
+        )
+    except subprocess.SubprocessError as error:
+        console.warn(f"on_finish failed: {error}")

@@ -31,18 +31,18 @@ class Link:
         self._on_output = on_output
         self._outgoing: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._pipe: Pipe | None = None
-        self._over = False
+        self.over = False
         self._silent_beats = 0
         self._listening = False
         self._reader = threading.Thread(target=self._run, args=(seconds,), daemon=True)
         self._reader.start()
 
     def send(self, message: Message) -> None:
-        if not self._over:
+        if not self.over:
             self._outgoing.put(message)
 
     def beat(self) -> None:
-        if self.ready and not self._over:
+        if self.ready and not self.over:
             self.send({"type": "beat"})
             self._silent_beats += self._listening  # Time spent on our own disk is not its silence.
             if self._silent_beats > wire.SILENT_BEATS:
@@ -54,7 +54,7 @@ class Link:
 
     def hang_up(self) -> None:
         """Tell the agent to abort whatever runs, and to leave."""
-        self._over = True
+        self.over = True
         self._outgoing.put(None)
 
     def close(self, patience: float) -> None:
@@ -65,7 +65,7 @@ class Link:
             self._pipe.close()
 
     def _post(self, message: Message) -> None:
-        if not self._over:
+        if not self.over:
             self._inbox.put((self.host.name, message))
 
     def _lose(self, reason: str, fix: str | None) -> None:
@@ -74,7 +74,7 @@ class Link:
 
     def _hold(self, pipe: Pipe) -> None:
         self._pipe = pipe
-        if self._over:
+        if self.over:
             pipe.close()
             raise HostError("no longer wanted")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import fcntl
 import hashlib
@@ -18,9 +19,16 @@ from hvdlaunch.plan.model import LaunchPlan, RunIdentity
 from hvdlaunch.slurm import batchjob
 from hvdlaunch.spec.model import JobSpec
 from hvdlaunch.supervisor.events import Event, Outcome
+from hvdlaunch.supervisor.masking import masked
 
 RUN_FORMAT = 1
 RUNS = os.path.join(".hvdlaunch", "runs")
+
+
+def registry() -> str:
+    """A folder of links to this user's runs."""
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(home, "hvdlaunch", "runs")
 
 
 def read_record(folder: str) -> dict[str, Any] | None:
@@ -57,6 +65,7 @@ class RunDirectory:
         )
         self.path = os.path.expanduser(self._given)
         self._lock: IO[str] | None = None
+        self._registered = False
         self._stored = read_record(self.path)
         self._record: dict[str, Any] = {"id": new_id, "attempts": [], **(self._stored or {})}
         requeued = chain and chain == self._record.get("slurm") and batchjob.requeues()
@@ -107,7 +116,21 @@ class RunDirectory:
 
     def begin(self, plan: LaunchPlan, checksums: dict[str, str]) -> None:
         self.claim()
-        attempt = {"started": time.time(), "hvdlaunch": __version__, "data": checksums}
+        attempt: dict[str, Any] = {
+            "started": time.time(),
+            "hvdlaunch": __version__,
+            "data": checksums,
+        }
+        attempt["versions"] = {
+            host.name: {"python": host.facts.python_version}
+            | {name: each.version for name, each in host.facts.packages.items()}
+            for host in plan.hosts
+        }
+        if not self._registered:
+            self._record["spec"] = masked(
+                {**dataclasses.asdict(plan.spec), "given": sorted(plan.spec.given)}
+            )
+            self._register()
         self._record["attempts"] = [*self._record["attempts"], attempt]
         self._record.update(
             state="running",
@@ -117,7 +140,7 @@ class RunDirectory:
         )
         with contextlib.suppress(OSError):
             os.makedirs(self.attempt_folder, exist_ok=True)
-        _save(os.path.join(self.attempt_folder, "plan.json"), as_json(plan))
+        save_json(os.path.join(self.attempt_folder, "plan.json"), masked(as_json(plan)))
         self._save_record()
 
     def log(self, event: Event) -> None:
@@ -127,11 +150,25 @@ class RunDirectory:
 
     def end(self, outcome: Outcome) -> None:
         self._record["attempts"][-1].update(outcome._asdict(), ended=time.time())
-        self._record.update(state=outcome.state, status=outcome.status)
         self._save_record()
 
+    def finish(self, outcome: Outcome) -> None:
+        self._record.update(state=outcome.state, status=outcome.status, report=outcome.report)
+        self._save_record()
+
+    def _register(self) -> None:
+        """So that `status` finds the run from any directory."""
+        self._registered = True
+        folder = os.path.abspath(self.path)
+        with contextlib.suppress(OSError):
+            os.makedirs(registry(), mode=0o700, exist_ok=True)
+            os.symlink(
+                folder,
+                os.path.join(registry(), hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]),
+            )
+
     def _save_record(self) -> None:
-        _save(os.path.join(self.path, "run.json"), {**self._record, "format": RUN_FORMAT})
+        save_json(os.path.join(self.path, "run.json"), {**self._record, "format": RUN_FORMAT})
 
 
 def _digest(spec: JobSpec) -> str:
@@ -140,7 +177,7 @@ def _digest(spec: JobSpec) -> str:
     return hashlib.sha256(ascii(options).encode()).hexdigest()[:6]
 
 
-def _save(path: str, content: Any) -> None:
+def save_json(path: str, content: Any) -> None:
     """Atomic. A full disk costs the record its latest state, and never costs the training."""
     with contextlib.suppress(OSError):
         with open(path + ".partial", "w", encoding="utf-8") as file:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +11,7 @@ from hvdlaunch.errors import HostError
 from hvdlaunch.plan.model import HostPlan, LaunchPlan
 from hvdlaunch.plan.placeholders import rank_values
 from hvdlaunch.ranges import fold
+from hvdlaunch.supervisor import transfer
 from hvdlaunch.supervisor.cluster import Cluster
 from hvdlaunch.supervisor.console import Console
 from hvdlaunch.text import count
@@ -64,3 +67,16 @@ def _agreed(path: str, reports: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
             "copy the same file to every host",
         )
     return next(iter(reports.values()))
+
+
+def hosts_sharing_disk(cluster: Cluster, plan: LaunchPlan) -> set[str]:
+    """The hosts that see what the first one writes in the run's folder."""
+    first, mark = plan.hosts[0], os.urandom(8)
+    transfer.upload(
+        cluster, {first.name: first.run_dir}, [transfer.Upload("shards/mark", 0o600, lambda: mark)]
+    )
+    question = {"type": "compare", "files": {"shards/mark": hashlib.sha256(mark).hexdigest()}}
+    differing = cluster.ask(
+        {host.name: {**question, "folder": host.run_dir} for host in plan.hosts}
+    )
+    return {name for name, paths in differing.items() if not paths}

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hvdlaunch.checksums import checksum
 from hvdlaunch.errors import UsageError
 from hvdlaunch.ranges import fold
 from hvdlaunch.spec.model import HostSpec, JobSpec
@@ -112,7 +112,7 @@ def sync(
             f"--sync skips {', '.join(skipped)} (ignored, a link, or outside this directory)\n"
             "  fix: make sure that the hosts have their own copies"
         )
-    digests = {path: hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in files}
+    digests = {path: checksum(path) for path in files}
     folders = {host.name: workdir_of(host) for host in hosts}
     answers = cluster.ask(
         {

@@ -1,0 +1,58 @@
+"""`hvdlaunch.launch`: `hvdlaunch train` as a function."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hvdlaunch.errors import LaunchError, UsageError
+from hvdlaunch.slurm.allocation import allocated_nodes
+from hvdlaunch.spec import values
+from hvdlaunch.spec.load import load_spec
+from hvdlaunch.spec.model import HOST_OPTIONS, JOB_OPTIONS, SOURCE_OPTIONS
+from hvdlaunch.spec.values import Value
+from hvdlaunch.supervisor.console import Console
+from hvdlaunch.supervisor.events import Outcome
+from hvdlaunch.supervisor.job import train
+
+
+class JobFailed(LaunchError):
+    """A job started and failed. Its `outcome` has the status, the report and the rank to blame."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.report, outcome.fix)
+        self.outcome = outcome
+        self.status = outcome.status
+
+
+def launch(command: str | Sequence[Any] | None = None, **options: Any) -> Outcome:
+    """Run a job and wait for it. `options` are the spec's keys, as in `hosts="a:2,b:2", lr=1e-4`.
+
+    Returns if it succeeded or was stopped. Raises JobFailed if it failed, and another LaunchError
+    if it could not start.
+    """
+    given = {key: _value(each, key) for key, each in {"command": command, **options}.items()}
+    flags = values.mapping(Value(given, "launch()"), {*SOURCE_OPTIONS, *JOB_OPTIONS, *HOST_OPTIONS})
+    if "detach" in flags:
+        raise UsageError(
+            "launch() cannot detach", "call it on a thread, or run `hvdlaunch train --detach`"
+        )
+    spec = load_spec(flags, (), functools.partial(allocated_nodes, os.environ))
+    console = Console()
+    try:
+        outcome = train(spec, console)
+    finally:
+        console.flush()
+    if outcome.state == "failed":
+        raise JobFailed(outcome)
+    return outcome
+
+
+def _value(content: Any, origin: str) -> Value:
+    if isinstance(content, Mapping):
+        return Value({str(key): _value(each, origin) for key, each in content.items()}, origin)
+    if isinstance(content, (list, tuple, range)):
+        return Value([_value(each, origin) for each in content], origin)
+    return Value(None if content is None else str(content), origin)

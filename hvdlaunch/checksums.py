@@ -1,0 +1,15 @@
+"""The checksum by which the launcher and the hosts compare files."""
+
+import hashlib
+from typing import Optional
+
+
+def checksum(path: str) -> Optional[str]:
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb") as file:
+            for block in iter(lambda: file.read(1 << 20), b""):
+                digest.update(block)
+    except OSError:
+        return None
+    return digest.hexdigest()

@@ -1,0 +1,25 @@
+"""`hvdlaunch fetch`"""
+
+from __future__ import annotations
+
+import click
+
+from hvdlaunch.errors import EXIT_UNAVAILABLE
+from hvdlaunch.supervisor.fetch import fetch
+from hvdlaunch.supervisor.runs import find_run
+from hvdlaunch.text import printable
+
+
+@click.command("fetch")
+@click.option(
+    "--path", "paths", multiple=True, help="Also this file or folder, relative to the workdir."
+)
+@click.argument("name", required=False, metavar="[RUN]")
+def command(name: str | None, paths: tuple[str, ...]) -> int:
+    """Copy a run's checkpoints, and what it wrote to {run_dir}, from its hosts to this machine."""
+    complete = fetch(
+        find_run(name),
+        list(paths),
+        lambda words: click.echo(printable("hvdlaunch: " + words), err=True),
+    )
+    return 0 if complete else EXIT_UNAVAILABLE

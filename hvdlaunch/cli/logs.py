@@ -1,0 +1,18 @@
+"""`hvdlaunch logs`"""
+
+from __future__ import annotations
+
+import click
+
+from hvdlaunch.supervisor.console import prefixed, readable
+from hvdlaunch.supervisor.runs import find_run
+
+
+@click.command("logs")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="Only this rank.")
+@click.argument("name", required=False, metavar="[RUN]")
+def command(name: str | None, follow: bool, rank: int | None) -> None:
+    """Print the ranks' output. RUN is a name or a run's folder; the default is the latest."""
+    for prefix, lines in find_run(name).output(rank, follow):
+        click.echo(prefixed(prefix.encode(), readable(lines)), nl=False)

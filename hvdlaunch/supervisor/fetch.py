@@ -1,0 +1,95 @@
+"""Bring a run's results home: its folder and its checkpoints, from each host that has its own."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+
+from hvdlaunch.checksums import checksum
+from hvdlaunch.spec.model import HostSpec
+from hvdlaunch.supervisor import transfer
+from hvdlaunch.supervisor.cluster import Cluster
+from hvdlaunch.supervisor.runs import Run
+from hvdlaunch.text import count
+
+_LOGIN_SECONDS = 12
+
+
+def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
+    """Files go to `hosts/HOST` in the run's folder. Returns whether every host was reached."""
+    record = run.record
+    logins = {host["name"]: host for host in record.get("spec", {}).get("hosts", [])}
+    plans = [run.plan(attempt) for attempt in range(len(record["attempts"]))]
+    places = {host["name"]: host for plan in plans for host in plan["hosts"]}
+    if record.get("slurm"):
+        say("a Slurm job's nodes cannot be reached from outside it; look on their shared disk")
+        return True
+    hosts = [
+        HostSpec(
+            name,
+            python=place["python"],
+            **{key: logins.get(name, {}).get(key) for key in ("user", "port", "key", "wrapper")},
+        )
+        for name, place in places.items()
+    ]
+    paths = [*paths, *_checkpoint_folders(run)]
+    seen: set[tuple[str, str]] = set()
+    with Cluster() as cluster:
+        absent = cluster.try_to_connect(hosts, _LOGIN_SECONDS)
+        for name, place in places.items():
+            if name in absent:
+                say(f"{name} is left out: {absent[name][0]}")
+                continue
+            question = {
+                "type": "list",
+                "folder": place["workdir"],
+                "paths": [place["run_dir"], *paths],
+            }
+            fetched = 0
+            for path, digest in cluster.ask({name: question})[name].items():
+                inside = os.path.relpath(path, place["run_dir"])
+                relative = (
+                    os.path.relpath(path, place["workdir"]) if inside.startswith("..") else inside
+                )
+                relative = os.path.normpath(
+                    "/" + (path if relative.startswith("..") else relative)
+                )[1:]
+                target = os.path.join(run.folder, "hosts", name, relative)
+                ours = inside.partition("/")[0] in (
+                    "shards",
+                    "control",
+                    "hosts",
+                    "lock",
+                    "run.json",
+                ) or inside.startswith("attempt-")
+                # What a shared disk shows here already, or another host has given, is not copied.
+                if (
+                    not ours
+                    and (relative, digest) not in seen
+                    and digest not in (checksum(path), checksum(target))
+                ):
+                    os.makedirs(os.path.dirname(target), exist_ok=True)
+                    with open(target + ".partial", "wb") as file:
+                        file.writelines(transfer.download(cluster, name, path))
+                    os.replace(target + ".partial", target)
+                    fetched += 1
+                seen.add((relative, digest))
+            where = f" to {os.path.join(run.folder, 'hosts', name)}" if fetched else ""
+            say(f"{name}: fetched {count(fetched, 'file')}{where}")
+    return not absent
+
+
+def _checkpoint_folders(run: Run) -> set[str]:
+    folders = set()
+    for attempt in range(len(run.record["attempts"])):
+        path = os.path.join(run.folder, f"attempt-{attempt}", "events.jsonl")
+        if os.path.exists(path):
+            with open(path, encoding="utf-8") as file:
+                saves = [
+                    json.loads(line)
+                    for line in file
+                    if '"checkpointed"' in line and line.endswith("\n")
+                ]
+            folders |= {os.path.dirname(save["detail"]["path"]) for save in saves}
+    return folders

@@ -1,0 +1,73 @@
+"""Decide when a job has hung, and for which ranks the others wait."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from hvdlaunch.plan.model import LaunchPlan
+from hvdlaunch.ranges import fold, fold_numbers
+
+_FRAMES = 12
+# The innermost frame of a rank that waits inside Horovod, or for a TensorFlow operation.
+_WAITING = re.compile(
+    r"/horovod/|/eager/execute\.py|/client/session\.py|<string>\S*, line \d+ in horovod_"
+)
+_STALLED = re.compile(r"^(\d+)!?: \[", re.MULTILINE)
+
+
+def warning_seconds(timeout: float) -> float:
+    return min(timeout / 2, 120)
+
+
+def named(plan: LaunchPlan, ranks: Iterable[int]) -> str:
+    ranks = sorted(ranks)
+    if len(ranks) == 1:
+        return str(plan.ranks[ranks[0]])
+    hosts = dict.fromkeys(plan.ranks[rank].host for rank in ranks)
+    return f"ranks {fold_numbers(map(str, ranks))} on {fold(hosts)}"
+
+
+def main_stack(dump: str) -> list[str]:
+    """The main thread's frames, innermost first. faulthandler lists that thread last."""
+    return [line.strip() for line in dump.strip().rpartition("\n\n")[2].splitlines()[1:]]
+
+
+def folded_stacks(plan: LaunchPlan, dumps: Mapping[int, str]) -> str:
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for rank, dump in sorted(dumps.items()):
+        frames = main_stack(dump)
+        shown = frames if len(frames) <= _FRAMES else [*frames[: _FRAMES - 4], "...", *frames[-3:]]
+        alike.setdefault(tuple(shown or ["no Python stack is to be had"]), []).append(rank)
+    return "".join(
+        f"\n  {named(plan, ranks)}, innermost call first:"
+        + "".join("\n  | " + frame for frame in frames)
+        for frames, ranks in sorted(alike.items(), key=lambda item: len(item[1]))
+    )
+
+
+def blame(
+    plan: LaunchPlan,
+    dumps: Mapping[int, str],
+    frozen: Collection[int],
+    joining: Collection[int],
+    coordinator_said: str,
+) -> tuple[list[int], str]:
+    """The ranks that the others wait for, and that in words. `dumps` has every running rank."""
+    running = set(dumps)
+    stacks = {rank: main_stack(dump) for rank, dump in dumps.items()}
+    waiting = {rank for rank, frames in stacks.items() if frames and _WAITING.search(frames[0])}
+    # Horovod's own report, on rank 0, knows best if every rank is inside TensorFlow.
+    stalled = set(map(int, _STALLED.findall(coordinator_said.rpartition("Missing ranks:")[2])))
+    suspects = (
+        (running & set(frozen), "stopped by a signal or a debugger"),
+        (running - set(joining) if joining else set(), "yet to reach hvd.init()"),
+        (running - waiting if waiting else set(), "missing from a collective"),
+        (running & stalled if waiting else set(), "missing from a collective"),
+    )
+    for ranks, why in suspects:
+        if ranks and ranks != running:
+            return sorted(ranks), f"the others wait for {named(plan, ranks)}, {why}"
+    return [], "all ranks are stuck" if len(
+        running
+    ) == plan.size else f"stuck: {named(plan, running)}"

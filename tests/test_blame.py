@@ -1,0 +1,63 @@
+"""Root causes and hangs, with real Horovod and a script that knows nothing of hvdlaunch."""
+
+import json
+import re
+
+import pytest
+
+from tests.support.launching import SCRIPTS
+
+
+def attempts(site):
+    return json.loads((site.folder / ".hvdlaunch/runs/n/run.json").read_text())["attempts"]
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        {
+            "exception": (1, "KeyError: 'no such key'"),
+            "kill": (137, "SIGKILL"),
+            "segfault": (139, "string_at"),
+        },
+        {
+            "leave": (1, "rank 1 on b finished early"),
+            "late": (124, "wait for rank 1 on b, yet to reach hvd.init()"),
+            "missing": (124, "wait for rank 1 on b, missing from a collective"),
+        },
+    ],
+    ids=" ".join,
+)
+def test_each_failure_is_blamed_on_its_rank_and_restarts_end_without_progress(
+    head, horovod, faults
+):
+    options = ["-H", "a:1,b:1", "--name", "n", "--max-restarts", "9", "--hang-timeout", "4"]
+    done = head.start("train", *options, SCRIPTS / "faulty.py", *faults).finish()
+    for attempt, (status, words) in zip(attempts(head), faults.values(), strict=True):
+        assert (attempt["rank"], attempt["status"]) == (1, status), attempt["report"]
+        assert words in attempt["report"]
+        assert status != 124 or "in stuck_here" in attempt["report"]
+    assert "Not restarted: it has failed 3 times in a row with no progress" in done.err
+    assert done.status == status
+
+
+def test_frozen_and_stuck_are_hangs_and_busy_is_not(local, horovod):
+    options = ["-np", "2", "--name", "n", "--max-restarts", "2", "--hang-timeout", "4"]
+    done = local.run("train", *options, SCRIPTS / "faulty.py", "frozen", "all", "busy")
+    frozen, stuck, busy = attempts(local)
+    assert "wait for rank 1 on localhost, stopped by a signal" in frozen["report"]
+    assert re.search(
+        r"all ranks are stuck\n  ranks 0-1 on localhost, .*\n.* in stuck_here", stuck["report"]
+    )
+    assert busy["state"] == "succeeded"
+    assert done.err.index("warning: no rank has done anything for 2 s") < done.err.index(
+        "hung for 4 s"
+    )
+    assert "there is work on rank 1 on localhost, so it goes on" in done.err
+
+
+def test_known_causes_get_a_hint(local):
+    script = "echo 'ResourceExhaustedError: OOM when allocating' >&2; exit 1"
+    assert (
+        "fix: the device ran out of memory" in local.run("train", "sh", "-c", script, status=1).err
+    )
