@@ -35,7 +35,7 @@ def launch(command: str | Sequence[Any] | None = None, **options: Any) -> Outcom
     """
     given = {key: _value(each, key) for key, each in {"command": command, **options}.items()}
     flags = values.mapping(Value(given, "launch()"), {*SOURCE_OPTIONS, *JOB_OPTIONS, *HOST_OPTIONS})
-    if "detach" in flags:
+    if flags.keys() & {"detach", "head"}:
         raise UsageError(
             "launch() cannot detach", "call it on a thread, or run `hvdlaunch train --detach`"
         )

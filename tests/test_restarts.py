@@ -88,7 +88,8 @@ def test_hosts_leave_and_return_and_no_job_starts_from_nothing(head, cluster):
     show = (
         "sh",
         "-c",
-        "echo {attempt} {size} {lr}; until rm fail-{attempt} 2>/dev/null; do sleep 0.1; done; exit 1",
+        "echo {attempt} {size} {lr}\n"
+        "until rm fail-{attempt} 2>/dev/null; do sleep 0.1; done; exit 1",
     )
     options = ("--min-ranks", "2", "--lr", "1")
     shared = head.start_four(*options, *show).wait_for("] 0 4 4.0", 4)

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import sys
 
@@ -156,3 +157,31 @@ except hvdlaunch.LaunchError as error:
         "7 0 rank 0 on localhost exited with status 7",
         "did you mean `batch_size`?",
     ]
+
+
+def test_a_run_on_a_head_outlives_the_link_to_this_machine(head, cluster):
+    script = (
+        "echo up; until [ -e cut ]; do sleep 0.1; done; sleep 24; touch survived-{rank}; sleep 100"
+    )
+    train = ["train", "-H", "a:1,b:1", "--head", "a", "--name", "n", "sh", "-c", script]
+    refused = head.run(*train, status=69)
+    assert "the launcher on a could not start the job:\nerror: b: its host key" in refused.err
+
+    shutil.copytree(cluster.head.home / ".ssh", cluster["a"].home / ".ssh", dirs_exist_ok=True)
+    try:
+        attached = head.start(*train).wait_for("[b:1] up")
+    finally:
+        shutil.rmtree(cluster["a"].home / ".ssh")
+    cluster.head.shell(
+        "nft 'add table ip cut; "
+        "add chain ip cut out { type filter hook output priority 0; policy drop; }'"
+    )
+    try:
+        head.write("cut", "")
+        wait_until(lambda: len(list(head.folder.glob("survived-*"))) == 2)
+        assert "The job goes on" in attached.finish(69).err
+    finally:
+        cluster.head.shell("nft delete table ip cut")
+    assert status(head, "--stacks")["state"] == "running"
+    assert "stopped by `hvdlaunch stop`" in head.run("stop").err
+    assert head.run("logs").lines() == ["up", "up"]

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import glob
 import os
 from typing import Dict, Iterator, List, Optional
 
@@ -63,3 +64,13 @@ def listing(request: Message) -> Dict[str, Optional[str]]:
         for name in names
     ]
     return {from_native(path): checksum(path) for path in roots + paths if os.path.isfile(path)}
+
+
+def sizes(request: Message) -> Dict[str, int]:
+    """Of the files up to one folder deep, by relative path."""
+    root = _path(request["folder"])
+    found = {}
+    for path in glob.glob(glob.escape(root) + "/*/*"):
+        with contextlib.suppress(OSError):
+            found[from_native(os.path.relpath(path, root))] = os.path.getsize(path)
+    return found

@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+import sys
 import threading
 import traceback
 from typing import Any, Callable, Dict, Optional
@@ -17,10 +18,18 @@ from hvdlaunch.errors import EXIT_UNAVAILABLE
 from hvdlaunch.wire import Message
 
 _SHARDING_SECONDS = 3600
+_spare_descendants = threading.Event()
 
 
 def _shard(request: Message) -> Any:
     return children.call("hvdlaunch.agent.sharding", "sharding", request, _SHARDING_SECONDS)
+
+
+def _emancipate(request: Message) -> Any:
+    """Start a launcher, the one descendant that is meant to outlive this agent."""
+    _spare_descendants.set()
+    command = [sys.executable, *request["arguments"]]
+    return children.run(command, _SHARDING_SECONDS, feed=request["input"].encode())
 
 
 # Questions that may take a while, each answered on a thread of its own.
@@ -29,6 +38,8 @@ _QUESTIONS: Dict[str, Callable[[Message], Any]] = {
     "dial": peers.dial,
     "shard": _shard,
     "compare": files.compare,
+    "emancipate": _emancipate,
+    "sizes": files.sizes,
     "list": files.listing,
     "read": files.read,
     "write": files.write,
@@ -152,5 +163,6 @@ def main(text: bool) -> None:
     except Exception:
         traceback.print_exc()
     finally:
-        processes.kill_descendants()
+        if not _spare_descendants.is_set():
+            processes.kill_descendants()
         os._exit(status)  # A thread may be stuck on a dead mount.

@@ -6,7 +6,8 @@ import click
 
 from hvdlaunch.errors import EXIT_UNAVAILABLE
 from hvdlaunch.supervisor.fetch import fetch
-from hvdlaunch.supervisor.runs import find_run
+from hvdlaunch.supervisor.mirror import open_run
+from hvdlaunch.supervisor.runs import Run
 from hvdlaunch.text import printable
 
 
@@ -17,8 +18,10 @@ from hvdlaunch.text import printable
 @click.argument("name", required=False, metavar="[RUN]")
 def command(name: str | None, paths: tuple[str, ...]) -> int:
     """Copy a run's checkpoints, and what it wrote to {run_dir}, from its hosts to this machine."""
+    with open_run(name) as run:
+        run.refresh(logs=True)
     complete = fetch(
-        find_run(name),
+        Run(run.folder),
         list(paths),
         lambda words: click.echo(printable("hvdlaunch: " + words), err=True),
     )

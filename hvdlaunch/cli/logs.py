@@ -5,7 +5,8 @@ from __future__ import annotations
 import click
 
 from hvdlaunch.supervisor.console import prefixed, readable
-from hvdlaunch.supervisor.runs import find_run
+from hvdlaunch.supervisor.mirror import open_run
+from hvdlaunch.supervisor.runs import Run
 
 
 @click.command("logs")
@@ -14,5 +15,10 @@ from hvdlaunch.supervisor.runs import find_run
 @click.argument("name", required=False, metavar="[RUN]")
 def command(name: str | None, follow: bool, rank: int | None) -> None:
     """Print the ranks' output. RUN is a name or a run's folder; the default is the latest."""
-    for prefix, lines in find_run(name).output(rank, follow):
+    with open_run(name) as run:
+        show_output(run, rank, follow)
+
+
+def show_output(run: Run, rank: int | None, follow: bool) -> None:
+    for prefix, lines in run.output(rank, follow):
         click.echo(prefixed(prefix.encode(), readable(lines)), nl=False)

@@ -18,7 +18,7 @@ from hvdlaunch.supervisor.rundir import RunDirectory
 from hvdlaunch.text import printable
 
 # Slurm chooses the hosts and the GPUs, and it needs no SSH. That frees -p and --gpus for it.
-_NOT_HERE = ("hosts", "hostfile", "user", "port", "key", "gpus", "detach")
+_NOT_HERE = ("hosts", "hostfile", "user", "port", "key", "gpus", "detach", "head")
 _OPTIONS = {key: option for key, option in ALL_OPTIONS.items() if key not in _NOT_HERE}
 
 

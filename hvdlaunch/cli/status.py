@@ -6,8 +6,8 @@ import json
 
 import click
 
+from hvdlaunch.supervisor.mirror import open_run
 from hvdlaunch.supervisor.monitor import progress_in_words
-from hvdlaunch.supervisor.runs import find_run
 from hvdlaunch.text import count, printable
 
 
@@ -17,10 +17,10 @@ from hvdlaunch.text import count, printable
 @click.argument("name", required=False, metavar="[RUN]")
 def command(name: str | None, as_json: bool, stacks: bool) -> None:
     """Show how a run is doing. RUN is a name or a run's folder; the default is the latest."""
-    run = find_run(name)
-    status = run.status()
-    if stacks and status["state"] == "running":
-        status["stacks"] = run.stacks().strip("\n")
+    with open_run(name) as run:
+        status = run.status()
+        if stacks and status["state"] == "running":
+            status["stacks"] = run.stacks().strip("\n")
     if as_json:
         click.echo(json.dumps(status))
         return

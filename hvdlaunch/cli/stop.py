@@ -6,7 +6,7 @@ import time
 
 import click
 
-from hvdlaunch.supervisor.runs import find_run
+from hvdlaunch.supervisor.mirror import open_run
 from hvdlaunch.text import printable
 
 
@@ -17,13 +17,13 @@ def command(name: str | None) -> None:
 
     RUN is a name or a run's folder; the default is the latest.
     """
-    run = find_run(name)
-    if run.running:
-        run.request("stop")
-        click.echo(printable(f"hvdlaunch: stopping {run.record['name']}"), err=True)
-        while run.running:
-            time.sleep(0.25)
-    status = run.status()
+    with open_run(name) as run:
+        if run.running:
+            run.request("stop")
+            click.echo(printable(f"hvdlaunch: stopping {run.record['name']}"), err=True)
+            while run.running:
+                time.sleep(0.25)
+        status = run.status()
     click.echo(
         printable(f"hvdlaunch: {status['name']}: {status['report'] or status['state']}"), err=True
     )

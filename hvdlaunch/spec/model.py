@@ -32,6 +32,8 @@ class HostSpec:
     ranks: int | None = None
     """None: one for each GPU."""
     slurm: SlurmNode | None = None
+    is_head: bool = False
+    """The launcher has been sent to this host."""
 
     user: str | None = option(readers.user, "NAME", "Log in as this user.", flags=("--ssh-user",))
     port: int | None = option(
@@ -75,7 +77,8 @@ class HostSpec:
         """Whether this is the launcher's own machine and account, which needs no SSH."""
         own = os.uname().nodename
         names = ("localhost", "127.0.0.1", "::1", own.lower(), own.lower().partition(".")[0])
-        return self.name.lower() in names and not (self.user or self.port or self.key)
+        login = self.user or self.port or self.key
+        return self.is_head or (self.name.lower() in names and not login)
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,9 @@ class JobSpec:
         repeatable=True,
     )
     detach: bool = option(values.switch, None, "Return once the job has started.", default=False)
+    head: str | None = option(
+        values.word, "HOST", "Run the launcher itself on this one of the hosts."
+    )
     on_finish: str | None = option(
         readers.shell_line, "LINE", "Run this here when the job has ended."
     )

@@ -53,7 +53,10 @@ class Control:
     def follow(self, attempt: Attempt | None) -> None:
         self._attempt = attempt
         if attempt:
-            attempt.on_stacks = lambda text: save_json(control_path(self._folder, "stacks"), text)
+            attempt.on_stacks = self._publish_stacks
+
+    def _publish_stacks(self, text: str) -> None:
+        save_json(control_path(self._folder, "stacks"), {"time": time.time(), "text": text})
 
     def _serve(self) -> None:
         published = time.monotonic()

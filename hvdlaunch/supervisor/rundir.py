@@ -22,6 +22,8 @@ from hvdlaunch.supervisor.events import Event, Outcome
 from hvdlaunch.supervisor.masking import masked
 
 RUN_FORMAT = 1
+POINTER = "head.json"
+"""Present if the launcher is on a head. The rest of the folder is then a copy."""
 RUNS = os.path.join(".hvdlaunch", "runs")
 
 
@@ -29,6 +31,16 @@ def registry() -> str:
     """A folder of links to this user's runs."""
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return os.path.join(home, "hvdlaunch", "runs")
+
+
+def register(folder: str) -> None:
+    """So that `status` finds the run from any directory."""
+    folder = os.path.abspath(folder)
+    with contextlib.suppress(OSError):
+        os.makedirs(registry(), mode=0o700, exist_ok=True)
+        os.symlink(
+            folder, os.path.join(registry(), hashlib.sha256(os.fsencode(folder)).hexdigest()[:16])
+        )
 
 
 def read_record(folder: str) -> dict[str, Any] | None:
@@ -116,6 +128,8 @@ class RunDirectory:
 
     def begin(self, plan: LaunchPlan, checksums: dict[str, str]) -> None:
         self.claim()
+        with contextlib.suppress(OSError):  # The run is no longer, or not yet, on a head.
+            os.remove(os.path.join(self.path, POINTER))
         attempt: dict[str, Any] = {
             "started": time.time(),
             "hvdlaunch": __version__,
@@ -130,7 +144,8 @@ class RunDirectory:
             self._record["spec"] = masked(
                 {**dataclasses.asdict(plan.spec), "given": sorted(plan.spec.given)}
             )
-            self._register()
+            self._registered = True
+            register(self.path)
         self._record["attempts"] = [*self._record["attempts"], attempt]
         self._record.update(
             state="running",
@@ -155,17 +170,6 @@ class RunDirectory:
     def finish(self, outcome: Outcome) -> None:
         self._record.update(state=outcome.state, status=outcome.status, report=outcome.report)
         self._save_record()
-
-    def _register(self) -> None:
-        """So that `status` finds the run from any directory."""
-        self._registered = True
-        folder = os.path.abspath(self.path)
-        with contextlib.suppress(OSError):
-            os.makedirs(registry(), mode=0o700, exist_ok=True)
-            os.symlink(
-                folder,
-                os.path.join(registry(), hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]),
-            )
 
     def _save_record(self) -> None:
         save_json(os.path.join(self.path, "run.json"), {**self._record, "format": RUN_FORMAT})

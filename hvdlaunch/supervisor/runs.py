@@ -14,7 +14,7 @@ from typing import Any
 from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.supervisor.control import control_path
 from hvdlaunch.supervisor.output import log_path
-from hvdlaunch.supervisor.rundir import RUNS, read_record, registry
+from hvdlaunch.supervisor.rundir import POINTER, RUNS, read_record, registry
 
 _STALE_SECONDS = 90  # A network file system may show a file's old content for a minute.
 _STACK_SECONDS = 20
@@ -25,19 +25,23 @@ def _read_json(path: str) -> Any:
         return json.load(file)
 
 
-def find_run(name: str | None) -> Run:
-    """By its folder or its name, else the latest: of this directory first, then of any."""
-    if name and os.path.exists(os.path.join(name, "run.json")):
-        return Run(name)
+def _is_run(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, name)) for name in ("run.json", POINTER))
+
+
+def find_folder(name: str | None) -> str:
+    """By its path or its name, else the latest: of this directory first, then of any."""
+    if name and _is_run(name):
+        return name
     for parent in (RUNS, registry()):
-        folders = [
-            os.path.realpath(os.path.dirname(path))
-            for path in glob.glob(glob.escape(parent) + "/*/run.json")
-        ]
-        matches = [folder for folder in folders if name in (None, os.path.basename(folder))]
-        if matches:
-            return Run(
-                max(matches, key=lambda folder: Run(folder).record["attempts"][-1]["started"])
+        folders = filter(_is_run, map(os.path.realpath, glob.glob(glob.escape(parent) + "/*")))
+        if matches := [folder for folder in folders if name in (None, os.path.basename(folder))]:
+            # Each launcher opens the lock for writing as it starts.
+            return max(
+                matches,
+                key=lambda folder: os.path.getmtime(
+                    next(iter(glob.glob(glob.escape(folder) + "/lock")), folder)
+                ),
             )
     if name and os.path.isdir(name) and not os.access(name, os.R_OK | os.X_OK):
         raise UsageError(f"{name} belongs to another user")
@@ -50,6 +54,9 @@ def find_run(name: str | None) -> Run:
 class Run:
     def __init__(self, folder: str) -> None:
         self.folder = folder
+
+    def refresh(self, logs: bool = False) -> None:
+        """The folder is the launcher's own, so there is nothing to bring up to date."""
 
     @property
     def record(self) -> dict[str, Any]:
@@ -98,6 +105,7 @@ class Run:
 
     @property
     def running(self) -> bool:
+        self.refresh()
         return bool(self.status()["state"] == "running")
 
     def request(self, what: str) -> None:
@@ -108,17 +116,17 @@ class Run:
 
     def stacks(self) -> str:
         path = control_path(self.folder, "stacks")
-        with contextlib.suppress(OSError):
-            os.remove(path)
+        old = _read_json(path)
         self.request("dump")
         deadline = time.monotonic() + _STACK_SECONDS
-        while (text := _read_json(path)) is None:
+        while (dump := _read_json(path)) == old:
             if time.monotonic() > deadline:
                 raise HostError(
                     f"the launcher sent no stacks within {_STACK_SECONDS} s", "try again"
                 )
             time.sleep(0.1)
-        return str(text)
+            self.refresh()
+        return str(dump["text"])
 
     def output(self, only: int | None, follow: bool) -> Iterator[tuple[str, bytes]]:
         """Whole lines of the last attempt, and with `follow` of later ones, with their prefix."""
@@ -128,6 +136,7 @@ class Run:
         places: dict[str, int] = {}
         while True:
             more = follow and self.running
+            self.refresh(logs=True)
             latest = len(self.record["attempts"]) - 1
             for rank in self.plan(attempt)["ranks"]:
                 if only in (None, rank["rank"]):

@@ -51,8 +51,7 @@ def upload(cluster: Cluster, folders: Mapping[str, str], files: Iterable[Upload]
         flush()
 
 
-def download(cluster: Cluster, host: str, path: str) -> Iterator[bytes]:
-    start = 0
+def download(cluster: Cluster, host: str, path: str, start: int = 0) -> Iterator[bytes]:
     while True:
         question = {"type": "read", "path": path, "start": start, "size": _PIECE_BYTES}
         piece = base64.b64decode(cluster.ask({host: question})[host])

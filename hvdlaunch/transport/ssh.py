@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import random
 import re
@@ -55,7 +56,8 @@ class Ssh:
 
     def pipes(self, deadline: float) -> Iterator[Pipe]:
         settings = resolve(self._host, max(0.1, deadline - time.monotonic()))
-        if route := direct_route(settings):
+        # A launcher that was sent to a head has no libraries.
+        if importlib.util.find_spec("fabric") and (route := direct_route(settings)):
             from hvdlaunch.transport.fabricpipe import open_fabric
 
             if pipe := open_fabric(route, deadline):
