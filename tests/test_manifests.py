@@ -102,9 +102,10 @@ PLAIN = written([HEADER, *ROWS])
         PLAIN.encode("utf-16"),
         PLAIN.encode("utf-16-le"),
         "Training set\n\n" + PLAIN,
+        "Details,Values,\n" + PLAIN,
         "Training set,,\nExported today, by me\n,,\n" + PLAIN,
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_files_as_people_save_them_give_the_same_shards(cut, content):
     assert cut({"m.csv": content}) == cut({"m.csv": PLAIN})
@@ -194,6 +195,7 @@ def test_evaluation_repeats_nothing(cut):
         ({"m.csv": PLAIN.encode("cp1252")}, "m.csv:2: this line is not UTF-8"),
         ({"m.csv": gzip.compress(PLAIN.encode())}, "compressed with gzip"),
         ({"m.csv": written([HEADER])}, "has no rows"),
+        ({"m.csv": PLAIN + "Total,7035,\n"}, "m.csv:9: this row is a total"),
         ({"m.txt": ""}, "has no rows"),
         ({"m.jsonl": '{"a": 1}\n{"a": \n'}, "m.jsonl:2: this line is not valid JSON"),
         ({"m.json": '[{"a": 1}]'}, "one JSON list"),

@@ -62,6 +62,13 @@ def send_signal(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def catches(pid: int, number: int) -> bool:
+    """Whether the process has a handler for the signal now, and so would survive it."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/status", "rb") as file:
+        return bool(int(file.read().partition(b"SigCgt:")[2].split()[0], 16) >> (number - 1) & 1)
+    return False
+
+
 def kill_descendants(patience: float = 0.0) -> None:
     """Give descendants `patience` seconds to end by themselves, then kill what is left.
 

@@ -84,9 +84,10 @@ class Ranks:
             rank: os.path.join(self._scratch, f"stack-{pid}") for rank, pid in self._dumpers.items()
         }
         for rank, pid in self._dumpers.items():
-            if pid in alive:
+            number = signal.SIGRTMIN + wire.STACK_SIGNAL_OFFSET
+            if pid in alive and processes.catches(pid, number):
                 os.truncate(paths[rank], 0)
-                processes.send_signal(pid, signal.SIGRTMIN + wire.STACK_SIGNAL_OFFSET)
+                processes.send_signal(pid, number)
 
         def collect() -> None:
             stacks = dict.fromkeys(self._running, "")

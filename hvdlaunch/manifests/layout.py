@@ -125,6 +125,12 @@ def _table(path: str, lines: Sequence[str], usual: str, folder: str) -> Layout:
 
 def _is_title(row: List[str], below: Sequence[Tuple[int, int, List[str]]], width: int) -> bool:
     """A remark above the table: it fills few cells, and a full header follows."""
+    if (
+        not _names_a_size(row)
+        and _is_header(row)
+        and any(_names_a_size(other) for _, _, other in below[:1])
+    ):
+        return True  # a row of headings over the real header
     filled = sum(bool(cell.strip()) for cell in row)
     if filled > 1 and len(row) >= width and filled >= width - 1:
         return False
@@ -132,6 +138,10 @@ def _is_title(row: List[str], below: Sequence[Tuple[int, int, List[str]]], width
         len(other) == width and _is_header(other) and sum(map(bool, other)) > filled
         for _, _, other in below[:5]
     )
+
+
+def _names_a_size(row: List[str]) -> bool:
+    return _is_header(row) and any(cell.strip().lower() in _SIZE_NAMES for cell in row)
 
 
 def _is_header(row: List[str]) -> bool:

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import os
+import re
 from array import array
 from typing import Any, Iterable, Iterator, Optional, Sequence
 
@@ -16,6 +17,7 @@ from hvdlaunch.manifests import layout
 from hvdlaunch.manifests.encoding import open_utf8
 from hvdlaunch.wire import from_native
 
+_TOTAL = re.compile(rb'"?(grand )?(total|sum):?"?[,;\t]', re.IGNORECASE)
 _SAMPLE_LINES = 200
 _IN_MEMORY_BYTES = 256 << 20
 
@@ -60,14 +62,16 @@ class Manifest:
         """These rows as they stand in the file, without their line ends."""
         offsets, first, end = self._offsets, self.first_lines, self.end_lines
         if offsets[-1] > _IN_MEMORY_BYTES:
-            fd = self._file.fileno()
-            spans = ((offsets[first[row]], offsets[end[row]]) for row in rows)
-            return (os.pread(fd, stop - start, start).rstrip(b"\r\n") for start, stop in spans)
+            return (self._read(first[row], end[row]).rstrip(b"\r\n") for row in rows)
         if self._content is None:
             self._file.seek(0)
             self._content = self._file.read()
         content = self._content
         return (content[offsets[first[row]] : offsets[end[row]]].rstrip(b"\r\n") for row in rows)
+
+    def _read(self, first_line: int, end_line: int) -> bytes:
+        start = self._offsets[first_line]
+        return os.pread(self._file.fileno(), self._offsets[end_line] - start, start)
 
     def cells(self, lines: Iterable[str]) -> Any:
         """A csv reader in this table's dialect."""
@@ -137,6 +141,10 @@ class Manifest:
                 'close its quotation mark; inside a quoted cell, write "" for one',
             ) from None
         self.first_lines, self.end_lines = first, end
+        if first and column is not None and _TOTAL.match(self._read(first[-1], end[-1])):
+            raise UsageError(
+                f"{self.path}:{first[-1] + 1}: this row is a total, not data", "remove it"
+            )
         self.sizes = None if column is None else sizes
 
     def _swallowed_rows(self, row: Sequence[str]) -> bool:
