@@ -19,7 +19,7 @@ test: .venv/installed-dev
 	$(MAKE) lint
 	$(SETUP)
 	tests/prepare.sh environments
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 # Compile, link and load Horovod against a CUDA 12 toolkit. No GPU is needed; 15 GB of disk are.
 test-cuda: .venv/installed-dev

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable
+from pathlib import PurePosixPath
+from typing import Any
 
 from hvdlaunch.checksums import checksum
 from hvdlaunch.spec.model import HostSpec
@@ -14,6 +17,7 @@ from hvdlaunch.supervisor.runs import Run
 from hvdlaunch.text import count
 
 _LOGIN_SECONDS = 12
+_OURS = re.compile(r"shards|control|hosts|lock|run\.json|attempt-\d+")
 
 
 def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
@@ -48,27 +52,12 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
             }
             fetched = 0
             for path, digest in cluster.ask({name: question})[name].items():
-                inside = os.path.relpath(path, place["run_dir"])
-                relative = (
-                    os.path.relpath(path, place["workdir"]) if inside.startswith("..") else inside
-                )
-                relative = os.path.normpath(
-                    "/" + (path if relative.startswith("..") else relative)
-                )[1:]
+                relative = _place_of(path, place)
+                if relative is None:
+                    continue
                 target = os.path.join(run.folder, "hosts", name, relative)
-                ours = inside.partition("/")[0] in (
-                    "shards",
-                    "control",
-                    "hosts",
-                    "lock",
-                    "run.json",
-                ) or inside.startswith("attempt-")
                 # What a shared disk shows here already, or another host has given, is not copied.
-                if (
-                    not ours
-                    and (relative, digest) not in seen
-                    and digest not in (checksum(path), checksum(target))
-                ):
+                if (relative, digest) not in seen and digest not in map(checksum, (path, target)):
                     os.makedirs(os.path.dirname(target), exist_ok=True)
                     with open(target + ".partial", "wb") as file:
                         file.writelines(transfer.download(cluster, name, path))
@@ -78,6 +67,15 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
             where = f" to {os.path.join(run.folder, 'hosts', name)}" if fetched else ""
             say(f"{name}: fetched {count(fetched, 'file')}{where}")
     return not absent
+
+
+def _place_of(path: str, host: dict[str, Any]) -> str | None:
+    """Where a host's file goes below its folder here, or None if it is hvdlaunch's own."""
+    file = PurePosixPath(os.path.normpath("/" + path.lstrip("/")))
+    if file.is_relative_to(host["run_dir"]):
+        inside = file.relative_to(host["run_dir"])
+        return None if _OURS.fullmatch(inside.parts[0]) else str(inside)
+    return str(file.relative_to(host["workdir"] if file.is_relative_to(host["workdir"]) else "/"))
 
 
 def _checkpoint_folders(run: Run) -> set[str]:
