@@ -24,6 +24,7 @@ CHAOS = {
     "frozen": (2, 124),
     "missing": (2, 124),
     "agent": (2, 69),
+    "host": (0, 69),
 }
 
 
@@ -48,16 +49,26 @@ def blame(site, flags):
 def chaos(site, flags):
     rng = random.Random(flags.seed)
     kinds = rng.choices(list(CHAOS), [weight for weight, _ in CHAOS.values()], k=flags.faults)
+    kinds[-1] = "host"  # which never returns, so the job ends on 2 ranks
     faults = [
         (kind, rng.randrange(4), 5 * (n + 1) + rng.randrange(2)) for n, kind in enumerate(kinds)
     ]
 
     def train(name, faults):
-        options = ["--name", name, "--max-restarts", str(len(faults)), "--hang-timeout", "5"]
+        options = [
+            "--name",
+            name,
+            "--max-restarts",
+            str(len(faults)),
+            "--hang-timeout",
+            "5",
+            "--min-ranks",
+            "2",
+        ]
         job = [
             SCRIPTS / "struck.py",
             f"/mnt/{name}",
-            str(5 * flags.faults + 10),
+            str(5 * flags.faults + 20),
             json.dumps(faults),
         ]
         done = site.start_four(*options, *job).finish(0, seconds=120 + 90 * len(faults))
@@ -69,7 +80,7 @@ def chaos(site, flags):
     for (kind, rank, _), attempt in zip(faults, attempts(site, "struck")[:-1], strict=True):
         named = (
             attempt["report"].startswith(f"{'aabb'[rank]} was lost")
-            if kind == "agent"
+            if kind in ("agent", "host")
             else attempt["rank"] == rank
         )
         right += named and attempt["status"] == CHAOS[kind][1]

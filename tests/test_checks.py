@@ -50,11 +50,11 @@ def accepted(site, *options, gpus=1, **state):
 
 @pytest.mark.parametrize("driver", ["550.54.15", "450.80.02"])
 def test_an_a100_with_tensorflow_1_for_cuda_10(local, driver):
-    options = stack(local, "tensorflow_gpu-1.15.4", TF_1.format("10.0", 7), CUDA_10)
+    options = stack(local, "tensorflow_gpu-1.15.4", TF_1.format("10", 7), CUDA_10)
     said = refused(local, *options, gpus=2, driver=driver)
     assert (
         "GPU 0-1 (NVIDIA A100-SXM4-40GB, compute capability 8.0) cannot be used by "
-        "TensorFlow 1.15.4, built for CUDA 10.0"
+        "TensorFlow 1.15.4, built for CUDA 10"
     ) in said
     wrapper = yaml.safe_load(said.partition("hvdlaunch.yaml:")[2])["defaults"]["wrapper"]
     assert re.fullmatch(r"docker run .*-i --gpus all --network host .*tf1-py3", wrapper)
@@ -237,6 +237,18 @@ print("trained")
 def test_any_script_that_cannot_use_its_gpu_fails(local, horovod):
     local.write("train.py", PLAIN_KERAS.format(epochs=1))  # whose imports no scan can see
     assert "rank 0 on localhost (GPU 0): this rank was given a GPU, but" in refused(local)
+
+
+def test_so_does_a_script_with_sessions_unless_the_session_wants_none(local, horovod):
+    local.write(
+        "train.py",
+        "tf = __import__('tensorflow').compat.v1\n"
+        "tf.Session(config=tf.ConfigProto(device_count={'GPU': 0}))\n"
+        "print('prepared')\n"
+        "tf.Session()\n",
+    )
+    done = local.run("train", "train.py", env=nvidia_smi.on_path(local, 1), status=69)
+    assert done.lines() == ["prepared"]
 
 
 def test_ranks_that_train_without_horovod(local, horovod):

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from pathlib import Path
 
 import pytest
 
@@ -69,6 +70,14 @@ def test_a_blip_is_survived_and_a_loss_is_noticed_on_both_sides(head, link_to_b)
     link_to_b(False)
     wait_until(lambda: not job_processes(), 30, "the end of every process")
     assert "error: b was lost: nothing was heard from it" in launch.finish(69).err
+
+
+def test_a_dead_sshd_is_a_lost_host(head, cluster):
+    launch = head.start_four(SCRIPTS / "family.sh").wait_for("] up", 4)
+    status = Path(f"/proc/{agent_on(cluster['b'])}/status").read_text()
+    os.kill(int(status.partition("PPid:")[2].split()[0]), 9)
+    wait_until(lambda: not job_processes(), 5, "the end of every process")
+    assert "error: b was lost" in launch.finish(69).err
 
 
 def test_the_job_goes_on_without_its_first_host_at_the_same_effective_batch(head, cluster, horovod):

@@ -14,7 +14,7 @@ Version = tuple[int, ...]
 
 _DRIVERS: dict[Version, str] = {
     (9,): "384.81",
-    (10, 0): "410.48",
+    (10,): "410.48",
     (10, 1): "418.39",
     (10, 2): "440.33",
     (11,): "450.80.02",
@@ -143,7 +143,8 @@ def _libraries(host: HostPlan, name: str, cuda: Version, cudnn: str | None) -> I
         yield Finding(host.name, "libcuda", "error", message, fix)
     runtime = _dotted(cuda) if cuda < (11,) else "11.0" if cuda[0] == 11 else str(cuda[0])
     for needed in [f"libcudart.so.{runtime}", *([f"libcudnn.so.{cudnn}"] if cudnn else [])]:
-        if needed not in found:
+        # TensorFlow 1.15 says only "10", and means 10.0.
+        if not any(f"{each}.".startswith(f"{needed}.") for each in found):
             others = [each for each in found if each.startswith(needed.partition(".")[0] + ".")]
             fix = "install that version, or load it with --activate"
             if cuda >= (12,):

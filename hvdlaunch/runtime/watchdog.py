@@ -67,7 +67,8 @@ def _watch_sessions(module: Any) -> None:
     def init(session: Any, *arguments: Any, **keywords: Any) -> None:
         original(session, *arguments, **keywords)
         # A session that was asked to have no GPU, as for preparing data, says nothing of the rank.
-        if session._config is None or session._config.device_count.get("GPU", 1):
+        config = keywords.get("config", arguments[2] if len(arguments) > 2 else None)
+        if config is None or config.device_count.get("GPU", 1):
             module.BaseSession.__init__ = original
             if (
                 not any(each.device_type == "GPU" for each in session.list_devices())

@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterable, Mapping
 from hvdlaunch.plan.model import LaunchPlan
 from hvdlaunch.ranges import fold, fold_numbers
 
-_FRAMES = 12
+_INNERMOST, _FRAMES = 3, 20
+_LIBRARY = re.compile(r"/(tensorflow(_core)?|(tf_)?keras|horovod|hvdlaunch/runtime)/")
 # The innermost frame of a rank that waits inside Horovod, or for a TensorFlow operation.
 _WAITING = re.compile(
     r"/horovod/|/eager/execute\.py|/client/session\.py|<string>\S*, line \d+ in horovod_"
@@ -33,12 +34,21 @@ def main_stack(dump: str) -> list[str]:
     return [line.strip() for line in dump.strip().rpartition("\n\n")[2].splitlines()[1:]]
 
 
+def _abridged(frames: list[str]) -> list[str]:
+    """The innermost calls, and then the script's own, which libraries would crowd out."""
+    shown = frames[:_INNERMOST]
+    for frame in frames[_INNERMOST:]:
+        line = "..." if _LIBRARY.search(frame) else frame
+        shown += [line] * (line != shown[-1])
+    return shown[:_FRAMES]
+
+
 def folded_stacks(plan: LaunchPlan, dumps: Mapping[int, str]) -> str:
     alike: dict[tuple[str, ...], list[int]] = {}
     for rank, dump in sorted(dumps.items()):
-        frames = main_stack(dump)
-        shown = frames if len(frames) <= _FRAMES else [*frames[: _FRAMES - 4], "...", *frames[-3:]]
-        alike.setdefault(tuple(shown or ["no Python stack is to be had"]), []).append(rank)
+        alike.setdefault(
+            tuple(_abridged(main_stack(dump)) or ["no Python stack is to be had"]), []
+        ).append(rank)
     return "".join(
         f"\n  {named(plan, ranks)}, innermost call first:"
         + "".join("\n  | " + frame for frame in frames)

@@ -28,7 +28,7 @@ def provision(spec: JobSpec, wishes: Wishes, console: Console) -> list[HostSpec]
             workdir="~",
             env={
                 **host.env,
-                "SETUP_IN_PLACE": "1" if host.python or host.activate or host.wrapper else "",
+                "SETUP_IN_PLACE": "1" if _is_chosen(host) else "",
             },
         )
         for host in spec.hosts
@@ -63,6 +63,11 @@ def provision(spec: JobSpec, wishes: Wishes, console: Console) -> list[HostSpec]
         _share_wheel(group, found, spec.connect_timeout, console)
     stage("finish", hosts)
     return [dataclasses.replace(host, python=found[host.name]["python"]) for host in hosts]
+
+
+def _is_chosen(host: HostSpec) -> bool:
+    """Whether `train` would use an interpreter there other than the one that we keep."""
+    return bool(host.python or host.activate or host.wrapper or host.is_local)
 
 
 def _share_wheel(

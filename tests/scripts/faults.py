@@ -25,6 +25,12 @@ def kill_own_agent():
     stuck_here()
 
 
+def lose_own_host():
+    """For good: logins to this host of the test cluster fail from now on."""
+    Path("/mnt/home/.bashrc").write_text("exit 1")
+    kill_own_agent()
+
+
 FAULTS = {
     "exception": lambda: {}["no such key"],
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -34,4 +40,5 @@ FAULTS = {
     "frozen": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "busy": work,
     "agent": kill_own_agent,
+    "host": lose_own_host,
 }

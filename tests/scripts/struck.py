@@ -14,7 +14,7 @@ import hvdlaunch.keras as hl
 
 job = hl.init(seed=0)
 kind, guilty, when = [*json.loads(sys.argv[3]), [None] * 3][job.attempt]
-model = dense(keras.layers.Dropout(0.2))
+model = dense()
 model.compile(sgd(0.002), "mse")
 training = hl.distribute(model, warmup_epochs=1)
 
