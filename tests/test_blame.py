@@ -61,3 +61,12 @@ def test_known_causes_get_a_hint(local):
     assert (
         "fix: the device ran out of memory" in local.run("train", "sh", "-c", script, status=1).err
     )
+
+
+def test_a_helpers_exception_that_its_rank_survived_is_not_the_cause(local):
+    local.write("horovod.py", "")  # Only its name matters to the hook.
+    helper = "python -c 'import horovod; 1/0'; touch survived; exec sleep 100"
+    script = (
+        f"[ {{rank}} = 1 ] || {{ {helper}; }}; until [ -e survived ]; do sleep 0.1; done; exit 5"
+    )
+    assert "error: rank 1 on" in local.run("train", "-np", "2", "sh", "-c", script, status=5).err

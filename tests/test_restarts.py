@@ -112,3 +112,13 @@ def test_hosts_leave_and_return_and_no_job_starts_from_nothing(head, cluster):
     cluster.reset()
     head.write("fail-1", "")
     shared.wait_for("] 2 4 4.0", 4)
+
+
+def test_a_signal_during_the_clean_up_of_a_failure_prevents_the_restart(local):
+    options = ["-np", "2", "--name", "n", "--max-restarts", "5"]
+    launch = local.start("train", *options, SCRIPTS / "family.sh").wait_for("] up", 2)
+    local.write("fail-1", "")
+    events = local.folder / ".hvdlaunch/runs/n/attempt-0/events.jsonl"
+    wait_until(lambda: '"exit"' in events.read_text())
+    launch.process.terminate()
+    assert launch.finish(143).lines() == ["up", "up"]

@@ -56,6 +56,7 @@ class Attempt:
         self._pids: set[tuple[int, int]] = set()  # each rank's own, and the one that runs Horovod
         self.phase = "running"  # then perhaps draining, then perhaps aborting
         self._deadline: float | None = None
+        self._signal: Message | None = None
 
     def run(self) -> list[Event]:
         orders = {host.name: self._start_order(host) for host in self._plan.hosts}
@@ -68,6 +69,8 @@ class Attempt:
                 self._handle(*self._cluster.receive(self._deadline))
         if self.phase == "running":
             self._judge_options(None)
+        if self._signal:  # It may have come while a failure was being cleaned up: do not restart.
+            self._cluster.post(self._signal)
         return self._events
 
     def _start_order(self, host: HostPlan) -> Message:
@@ -114,6 +117,7 @@ class Attempt:
         elif kind == "stacks" and self._dumps is not None:
             self._dumps[host] = message["stacks"]
         elif kind == "signal":
+            self._signal = message
             self._on_signal(host, message["signal"], message.get("cause"))
         elif kind == "timeout":
             self._on_deadline()

@@ -65,11 +65,8 @@ class _Fate(NamedTuple):
     @property
     def victim(self) -> bool:
         # Only Horovod's own abort is a signal that a peer's death can cause.
-        return (
-            (self.status or 0) >= 0 or self.status == -signal.SIGABRT
-            if _VICTIM.search(self.words)
-            else False
-        )
+        could_follow = (self.status or 0) >= 0 or self.status == -signal.SIGABRT
+        return could_follow and bool(_VICTIM.search(self.words))
 
 
 def diagnose(
@@ -131,7 +128,17 @@ def _fates(
         if event.rank is not None and event.kind in ("exception", "leaving", "exit"):
             own.setdefault(event.rank, []).append((place, event))
     fates = []
-    for rank, signs in own.items():
+    mains = {(e.rank, e.detail["pid"]) for e in events if e.kind in ("started", "joined")}
+    for rank, reported in own.items():
+        # A helper's exception counts only if the rank then failed by itself, as a wrapper does.
+        failed = any(e.detail.get("status") and not e.detail["signalled"] for _, e in reported)
+        signs = [
+            (place, event)
+            for place, event in reported
+            if failed or event.kind != "exception" or (rank, event.detail["pid"]) in mains
+        ]
+        if not signs:
+            continue
         last = {event.kind: event for _, event in signs}
         end = last.get("exit")
         status = None if end is None or end.detail["signalled"] else end.detail["status"]
