@@ -1,11 +1,14 @@
 """Which rows go to which rank: the one rule for the launcher's shards and for a script's own."""
 
+import bisect
 import itertools
 from array import array
-from typing import List, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 # Rows are dealt one step at a time at first, where sizes differ most, then in growing blocks.
 _BLOCK_GROWTH = 256
+_TOLERANCE = 0.005
+_SWAP_CANDIDATES = 500
 
 
 def padded_length(rows: int, lanes: int) -> int:
@@ -48,7 +51,31 @@ def _deal_by_size(sizes: Sequence[float], ranks: int) -> List[Sequence[int]]:
             lanes[rank] += dealt
             totals[rank] += sum(map(sizes.__getitem__, dealt))
         start = end
+    _even_out(lanes, totals, sizes)
 
     # Steps follow the file's order, so a sorted manifest stays sorted and a shuffled one shuffled.
     steps = sorted(range(len(lanes[0])), key=lanes[0].__getitem__)
     return [array("I", map(lane.__getitem__, steps)) for lane in lanes]
+
+
+def _even_out(lanes: List[Any], totals: List[float], sizes: Sequence[float]) -> None:
+    """With few rows, an outlier outweighs what dealing can make up. Swap rows across steps then."""
+    for _ in range(4 * len(lanes)):
+        heavy, light = totals.index(max(totals)), totals.index(min(totals))
+        gap = totals[heavy] - totals[light]
+        if gap <= _TOLERANCE * totals[light]:
+            return
+        places = range(0, len(lanes[0]), 1 + len(lanes[0]) // _SWAP_CANDIDATES)
+        offered = sorted((sizes[lanes[light][place]], place) for place in places)
+        swaps = []
+        for give in places:
+            size = sizes[lanes[heavy][give]]
+            near = bisect.bisect(offered, (size - gap / 2, 0))
+            for other, take in offered[max(0, near - 1) : near + 1]:
+                swaps.append((abs(gap - 2 * (size - other)), size - other, give, take))
+        left, moved, give, take = min(swaps)
+        if left >= gap:
+            return
+        lanes[heavy][give], lanes[light][take] = lanes[light][take], lanes[heavy][give]
+        totals[heavy] -= moved
+        totals[light] += moved

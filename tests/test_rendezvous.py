@@ -116,7 +116,8 @@ def test_the_fastest_shared_network_wins():
 
 def test_two_horovod_jobs_share_uneven_hosts(head, horovod):
     first = head.start("train", "-H", "a:2,b:1", SCRIPTS / "allreduce.py", "go").wait_for("sum", 3)
-    second = head.run("train", "-H", "b:1,a:1", SCRIPTS / "allreduce.py")
+    as_on_mig = ("-x", "HVDLAUNCH_REDUCE_ON=cpu")
+    second = head.run("train", "-H", "b:1,a:1", *as_on_mig, SCRIPTS / "allreduce.py")
     head.write("go", "")
     assert second.lines(1) == ["sum 3 cross 1 2"] * 2
     first.finish(0)
