@@ -49,6 +49,14 @@ class Package(NamedTuple):
     build: dict[str, Any]
 
 
+class TrainerFacts(NamedTuple):
+    """The files that a preset asked about, by path. None if one cannot be read."""
+
+    texts: dict[str, str | None]
+    rows: dict[str, int | None]
+    home: str
+
+
 @dataclass(frozen=True)
 class HostFacts:
     workdir: str = "."

@@ -257,15 +257,6 @@ def test_ranks_that_train_without_horovod(local, horovod):
     assert local.run("train", "-np", "2", "--independent", "train.py").lines() == ["trained"] * 2
 
 
-def test_horovods_own_optimizer_is_refused_on_keras_3(local, horovod):
-    local.write(
-        "train.py",
-        "import keras, horovod.keras as h\nh.init()\n"
-        "h.DistributedOptimizer(keras.optimizers.SGD())",
-    )
-    assert "averages no gradients" in local.run("train", "train.py", status=69).err
-
-
 @pytest.mark.parametrize(
     ("use", "work", "warned"), [(0, "pass", True), (90, "pass", False), (0, "time.sleep(1)", False)]
 )

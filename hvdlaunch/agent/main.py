@@ -8,7 +8,7 @@ import threading
 import traceback
 from typing import Any, Callable, Dict, Optional
 
-from hvdlaunch import wire
+from hvdlaunch import trainerfiles, wire
 from hvdlaunch.agent import children, facts, files, peers, processes
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.mpi import World
@@ -35,6 +35,7 @@ def _emancipate(request: Message) -> Any:
 # Questions that may take a while, each answered on a thread of its own.
 _QUESTIONS: Dict[str, Callable[[Message], Any]] = {
     "facts": facts.gather,
+    "trainer": trainerfiles.inspect,
     "dial": peers.dial,
     "shard": _shard,
     "compare": files.compare,

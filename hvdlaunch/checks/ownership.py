@@ -29,6 +29,10 @@ class Ownership:
         placeholders = placeholders_in(spec)
         placeholders |= {"lr"} if "base_lr" in placeholders else set()
         placeholders |= {"batch_size"} if "global_batch_size" in placeholders else set()
+        if preset := spec.trainer:
+            applied = {"lr": preset.lr, "batch_size": preset.batch_size}
+            applied["accumulate"] = preset.target_batch_size
+            placeholders |= {name for name, setting in applied.items() if setting}
         # A script that names a variable, or builds names from a part of one, is taken to use it.
         mentioned = tuple(
             {variable(name) for host in plan.hosts for name in host.facts.variables_mentioned}

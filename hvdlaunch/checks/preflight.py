@@ -17,7 +17,7 @@ from hvdlaunch.text import suggestion
 CHECKS = (
     "workdir program files software shadowing horovod loopback differences cpu-build driver card "
     "libcuda libraries lost-gpu busy-gpu mig same-machine cpus shm disk descriptors mpi "
-    "options gpu-use"
+    "preset options gpu-use"
 ).split()
 """Those that can be skipped. Too few GPUs or no network leave nothing to run."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 import click
 
+from hvdlaunch.cli import horovodrun
 from hvdlaunch.errors import UsageError
 from hvdlaunch.slurm.allocation import allocated_nodes
 from hvdlaunch.spec.load import load_spec
@@ -27,12 +29,45 @@ ENDS_AT_THE_COMMAND = {"allow_interspersed_args": False}
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(JobSpec)}
 
 
+class JobCommand(click.Command):
+    """Takes the options of a job, those of other launchers, and then the job's command."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.context_settings = ENDS_AT_THE_COMMAND
+        horovodrun.with_horovodrun_flags(with_flags(ALL_OPTIONS)(self))
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        is_switch = {flag: option.is_flag for option in options for flag in option.opts}
+        place, seen = 0, set()
+        while place < len(args) and (flag := args[place].partition("=")[0]) in is_switch:
+            seen.add(flag)
+            place += 1 if is_switch[flag] or flag != args[place] else 2
+        unknown = args[place].partition("=")[0] if place < len(args) else ""
+        if "--cluster" in seen and unknown == "--script":
+            raise UsageError("--script is not needed", "put the script before its own flags")
+        if "--cluster" in seen and unknown.startswith("-") and unknown != "--":
+            args = [*args[:place], "--", *args[place:]]  # The rest is DeepSpeech's.
+        elif unknown in horovodrun.POINTERS:
+            raise horovodrun.pointer(unknown)
+        return super().parse_args(ctx, args)
+
+
 def with_flags(options: Mapping[str, Option]) -> Callable[[click.Command], click.Command]:
     def add(command: click.Command) -> click.Command:
         command.params += [_flag(key, option) for key, option in options.items() if option.flags]
         return command
 
     return add
+
+
+class _Flag(click.Option):
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        """Further long names are other launchers'."""
+        shown = copy.copy(self)
+        shown.opts = [self.opts[0], *(name for name in self.opts[1:] if len(name) <= 3)]
+        return click.Option.get_help_record(shown, ctx)
 
 
 def _flag(key: str, option: Option) -> click.Option:
@@ -42,8 +77,8 @@ def _flag(key: str, option: Option) -> click.Option:
         words += f" [default: {str(default).removesuffix('.0')}]"
     names = [*(option.flags or ()), key]
     if option.metavar is None:
-        return click.Option(names, is_flag=True, help=words)
-    return click.Option(names, metavar=option.metavar, multiple=True, help=words)
+        return click.Option(names, is_flag=True, help=words, hidden=option.hidden)
+    return _Flag(names, metavar=option.metavar, multiple=True, help=words, hidden=option.hidden)
 
 
 def given(
@@ -68,4 +103,8 @@ def given(
 
 def spec_from(parsed: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
     """The job that these flags ask for, here and now: inside a Slurm job, on its nodes."""
-    return load_spec(given(parsed), command, functools.partial(allocated_nodes, os.environ))
+    return load_spec(
+        given(horovodrun.translated(parsed)),
+        command,
+        functools.partial(allocated_nodes, os.environ),
+    )

@@ -28,6 +28,13 @@ COMMANDS = {
 
 
 class Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Options with no command before them are a command line of horovodrun's."""
+        bare = (
+            args and args[0].startswith("-") and args[0] not in ("-h", "--help", "-v", "--version")
+        )
+        return super().parse_args(ctx, ["train", *args] if bare else args)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -45,7 +52,7 @@ class Commands(click.Group):
 @click.group(
     cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
 )
-@click.version_option(__version__, prog_name="hvdlaunch")
+@click.version_option(__version__, "-v", "--version", prog_name="hvdlaunch")
 def program() -> None:
     """Distributed TensorFlow training on Horovod: on this machine, over SSH, or in Slurm."""
 

@@ -8,15 +8,14 @@ from typing import Any
 import click
 
 from hvdlaunch.checks.preflight import CHECKS, enforce, preflight
-from hvdlaunch.cli.flags import ALL_OPTIONS, ENDS_AT_THE_COMMAND, spec_from, with_flags
+from hvdlaunch.cli.flags import JobCommand, spec_from
 from hvdlaunch.plan import describe
 from hvdlaunch.plan.build import make_plan
 from hvdlaunch.supervisor.rundir import RunDirectory
 from hvdlaunch.text import printable
 
 
-@with_flags(ALL_OPTIONS)
-@click.command("plan", context_settings=ENDS_AT_THE_COMMAND)
+@click.command("plan", cls=JobCommand)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @click.option(
     "--offline", is_flag=True, help="Contact no host. Each then needs its count of ranks."
@@ -26,7 +25,13 @@ def command(words: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) 
     """Show the ranks, devices, arithmetic and commands that train would use. Starts no rank."""
     spec = spec_from(flags, words)
     run = RunDirectory(spec).identity
-    if offline:
+    if offline and spec.trainer:
+        from hvdlaunch.supervisor.trainer import inspect_trainer
+
+        plan = make_plan(spec, run, inspected=inspect_trainer(spec))
+        for unread in dict.fromkeys(problem.message for problem in plan.problems):
+            click.echo(printable("warning: on this machine: " + unread), err=True)
+    elif offline:
         plan = make_plan(spec, run)
     else:
         from hvdlaunch.supervisor.cluster import Cluster

@@ -19,7 +19,9 @@ from hvdlaunch.text import printable
 
 # Slurm chooses the hosts and the GPUs, and it needs no SSH. That frees -p and --gpus for it.
 _NOT_HERE = ("hosts", "hostfile", "user", "port", "key", "gpus", "detach", "head")
-_OPTIONS = {key: option for key, option in ALL_OPTIONS.items() if key not in _NOT_HERE}
+_OPTIONS = {
+    key: option for key, option in ALL_OPTIONS.items() if key not in _NOT_HERE and not option.hidden
+}
 
 
 class _Command(click.Command):

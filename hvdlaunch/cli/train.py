@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from hvdlaunch.cli.flags import ALL_OPTIONS, ENDS_AT_THE_COMMAND, spec_from, with_flags
+from hvdlaunch.cli.flags import JobCommand, spec_from
 from hvdlaunch.errors import EXIT_DRAINED, EXIT_UNAVAILABLE, HostError, LaunchError
 from hvdlaunch.slurm import allocation, batchjob
 from hvdlaunch.spec.model import JobSpec
@@ -19,8 +19,7 @@ from hvdlaunch.supervisor.events import Outcome
 from hvdlaunch.supervisor.job import train
 
 
-@with_flags(ALL_OPTIONS)
-@click.command("train", context_settings=ENDS_AT_THE_COMMAND)
+@click.command("train", cls=JobCommand)
 @click.argument("words", nargs=-1, metavar="[--] [COMMAND]...")
 def command(words: tuple[str, ...], **flags: Any) -> int:
     """Run COMMAND once for each GPU of the hosts, as one Horovod job.

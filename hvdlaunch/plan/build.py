@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Mapping
 
 from hvdlaunch.errors import UsageError
-from hvdlaunch.facts import HostFacts
+from hvdlaunch.facts import HostFacts, TrainerFacts
 from hvdlaunch.plan.devices import Slots, choose_devices
 from hvdlaunch.plan.environment import check_variables
 from hvdlaunch.plan.model import HostPlan, LaunchPlan, RankPlan, RunIdentity
 from hvdlaunch.plan.placeholders import check_placeholders
+from hvdlaunch.plan.settings import Settings
+from hvdlaunch.plan.trainer import check_settings, plan_trainer
 from hvdlaunch.rates import Scaling, resolve_batch
 from hvdlaunch.spec.model import MAX_RANKS, JobSpec
 
@@ -20,7 +22,7 @@ from hvdlaunch.spec.model import MAX_RANKS, JobSpec
 def check_spec(spec: JobSpec, run: RunIdentity) -> None:
     """Raise for whatever is wrong regardless of the hosts, so that none is contacted in vain."""
     has_lr = bool(spec.lr or run.base_lr)
-    has_base = spec.base_batch_size or spec.batch_size or run.base_batch_size
+    has_base = spec.base_batch_size or spec.batch_size or run.base_batch_size or spec.trainer
     if has_lr and spec.global_batch_size and not has_base and spec.lr_scaling != "none":
         raise UsageError(
             "--lr cannot be scaled to --global-batch-size without the batch it was tuned for",
@@ -28,6 +30,8 @@ def check_spec(spec: JobSpec, run: RunIdentity) -> None:
         )
     check_placeholders(spec, has_lr)
     check_variables(spec)
+    if spec.trainer:
+        check_settings(spec.trainer, Settings(spec, spec.trainer, {}))
 
 
 def make_plan(
@@ -35,8 +39,12 @@ def make_plan(
     run: RunIdentity,
     facts: Mapping[str, HostFacts] | None = None,
     interfaces: Mapping[str, str] | None = None,
+    inspected: Mapping[str, TrainerFacts] | None = None,
 ) -> LaunchPlan:
-    """Plan for the hosts that `facts` describes. Without facts, plan from the spec alone."""
+    """Plan for the hosts that `facts` describes. Without facts, plan from the spec alone.
+
+    A spec with a preset needs `inspected`.
+    """
     check_spec(spec, run)
     devices = choose_devices(spec, facts)
     ranks = place_ranks(devices.slots)
@@ -57,27 +65,39 @@ def make_plan(
             )
         )
     everyone = tuple(rank for host in hosts for rank in host.ranks)
-    batch = resolve_batch(len(everyone), spec.batch_size, spec.accumulate, spec.global_batch_size)
-    # A new rate comes with its own batch; the stored batch belongs to the stored rate.
-    new_rate = bool(spec.lr and run.base_lr and spec.lr != run.base_lr)
-    stored_batch = None if new_rate and spec.batch_size else run.base_batch_size
-    base_batch = spec.base_batch_size or stored_batch or spec.batch_size
+    trainer = None
+    if spec.trainer and inspected:
+        own = {host.name: inspected[host.name] for host in hosts}
+        trainer = plan_trainer(spec, spec.trainer, run, len(everyone), own)
+    base_lr = trainer.base_lr if trainer else spec.lr or run.base_lr
     notes = [
+        *spec.notes,
         None if spec.command else "no command was given, so the job is the bundled example",
         devices.note,
-        f"--lr {spec.lr:g} replaces this run's base rate of {run.base_lr:g}" if new_rate else None,
+        *(trainer.notes if trainer else ()),
     ]
+    if run.base_lr and base_lr != run.base_lr:
+        notes.append(f"--lr {base_lr:g} replaces this run's base rate of {run.base_lr:g}")
     return LaunchPlan(
         spec=spec,
         run=run,
         hosts=tuple(hosts),
         ranks=everyone,
         device=devices.kind,
-        scaling=Scaling(batch, spec.lr_scaling, base_batch),
-        base_lr=spec.lr or run.base_lr,
+        scaling=trainer.scaling if trainer else _scaling(spec, run, len(everyone)),
+        base_lr=base_lr,
         notes=tuple(filter(None, notes)),
-        problems=devices.problems,
+        problems=devices.problems + (trainer.problems if trainer else ()),
+        trainer=trainer,
     )
+
+
+def _scaling(spec: JobSpec, run: RunIdentity, size: int) -> Scaling:
+    batch = resolve_batch(size, spec.batch_size, spec.accumulate, spec.global_batch_size)
+    # A new rate comes with its own batch; the stored batch belongs to the stored rate.
+    new_rate = spec.lr and run.base_lr and spec.lr != run.base_lr
+    stored_batch = None if new_rate and spec.batch_size else run.base_batch_size
+    return Scaling(batch, spec.lr_scaling, spec.base_batch_size or stored_batch or spec.batch_size)
 
 
 def place_ranks(slots: Mapping[str, Slots]) -> dict[str, tuple[RankPlan, ...]]:

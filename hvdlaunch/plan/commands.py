@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from hvdlaunch.plan.model import HostPlan, LaunchPlan, RankPlan
 from hvdlaunch.plan.placeholders import fill, job_values, rank_values
+from hvdlaunch.spec.arguments import changed, span_of, values_of
 
+PRESET_CONFIG = "shards/preset.yml"
 _INTERPRETERS = ("python", "python3")
 _EXAMPLE = "hvdlaunch/example/digits.py"
 
@@ -30,27 +31,28 @@ def rank_commands(plan: LaunchPlan, host: HostPlan) -> Iterator[tuple[RankPlan, 
     words = list(plan.spec.command) or [f"{host.facts.bundle}/{_EXAMPLE}"]
     interpreter = [host.facts.python] if uses_job_interpreter(words) else []
     words = words[1:] if words[0] in _INTERPRETERS else words
+    if plan.trainer:
+        words = changed(words, plan.trainer.changes[host.name])
+        if plan.trainer.config and plan.spec.trainer:
+            words = _with_config(words, plan.spec.trainer.config_files or "")
     if plan.run.attempt:
-        words = _for_resuming(words, plan.spec.resume_args)
+        words = changed(words, plan.spec.resume_args)
     shared = job_values(plan)
     for rank in host.ranks:
         values = shared | rank_values(plan, host, rank)
         yield rank, interpreter + [fill(word, values) for word in words]
 
 
-def _for_resuming(words: Sequence[str], changes: Mapping[str, str | None]) -> list[str]:
-    """Take each changed flag out with its value, and add it again unless it is to go."""
-    kept = []
-    may_be_value = False
-    for word in words:
-        is_value = may_be_value and not re.match(r"--?[A-Za-z]", word)
-        may_be_value = word in changes
-        if not is_value and word.partition("=")[0] not in changes:
-            kept.append(word)
-    return kept + [
-        each
-        for flag, value in changes.items()
-        if value is not None
-        for each in (flag, value)
-        if each
-    ]
+def _with_config(words: list[str], flag: str) -> list[str]:
+    """Ours comes after the user's files, and before a subcommand that may follow them."""
+    path = "{run_dir}/" + PRESET_CONFIG
+    span, files = span_of(words, flag), config_files(words, flag)
+    if span is None:
+        return [*words, flag, path]
+    after = span.stop if "=" in words[span.start] else span.start + 1 + len(files)
+    return [*words[: span.start], flag, *files, path, *words[after:]]
+
+
+def config_files(words: Sequence[str], flag: str) -> list[str]:
+    listed = values_of(words, flag) or []
+    return listed[:-1] if listed[1:] and listed[-1].isalpha() else listed  # without a subcommand

@@ -83,6 +83,7 @@ def host_environment(
     settings = job_values(plan) | {
         "run_id": plan.run.id,
         "device": plan.device,
+        "auto": "1" * spec.auto,
         "lr_scaling": plan.scaling.rule,
         "base_batch_size": str(plan.scaling.base_batch or ""),
         "checkpoints": "resume" if spec.resume else "fresh" if spec.fresh else "",
@@ -105,7 +106,7 @@ def host_environment(
 
 
 def rank_environment(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[str, str]:
-    shown = [rank] if plan.spec.isolate_gpus or plan.uses_mig else host.ranks
+    shown = [rank] if plan.spec.isolate_gpus or plan.spec.auto or plan.uses_mig else host.ranks
     slurm = {}
     if host.spec.slurm:  # The agent's step is one task. To a script, each rank should be one.
         slurm = {
@@ -118,5 +119,6 @@ def rank_environment(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[s
         **{name: str(value) for name, value in slurm.items()},
         **{variable(name): value for name, value in rank_values(plan, host, rank).items()},
         **{f"HOROVOD_{place.upper()}": str(getattr(rank, place)) for place in _PLACES},
+        **({"HVDLAUNCH_GPU": rank.gpu.uuid} if rank.gpu else {}),
         "CUDA_VISIBLE_DEVICES": ",".join(other.gpu.uuid for other in shown if other.gpu),
     }

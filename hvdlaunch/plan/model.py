@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hvdlaunch.facts import Gpu, HostFacts
 from hvdlaunch.rates import Scaling
@@ -21,6 +21,8 @@ class RunIdentity(NamedTuple):
     """What earlier attempts of this run stored."""
     checkpoints: str | None = None
     """A folder in which this attempt must find one."""
+    trainer: dict[str, Any] | None = None
+    """The last attempt's `TrainerPlan.memory`."""
 
 
 class Problem(NamedTuple):
@@ -30,6 +32,20 @@ class Problem(NamedTuple):
     check: str
     message: str
     fix: str
+
+
+class TrainerPlan(NamedTuple):
+    """What a preset makes of the job."""
+
+    scaling: Scaling
+    base_lr: float | None
+    changes: dict[str, dict[str, str | None]]
+    """To the command's flags, by host."""
+    config: dict[str, Any]
+    """Settings for one more of the trainer's YAML files."""
+    memory: dict[str, Any]
+    notes: tuple[str, ...]
+    problems: tuple[Problem, ...]
 
 
 class RankPlan(NamedTuple):
@@ -77,6 +93,7 @@ class LaunchPlan:
     notes: tuple[str, ...]
     """Choices that were made for the user, to be said aloud."""
     problems: tuple[Problem, ...] = ()
+    trainer: TrainerPlan | None = None
 
     @cached_property
     def uses_mig(self) -> bool:

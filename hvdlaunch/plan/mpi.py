@@ -38,11 +38,20 @@ def mpirun_command(plan: LaunchPlan, scripts: Mapping[str, str]) -> list[str]:
         "opal_if_do_not_resolve": "1",
         "oob_tcp_if_include": ",".join(sorted(networks)),
     }
+    theirs = plan.spec.mpi_args
+    named = {word.lstrip("-") for word in theirs}  # mpirun refuses a repetition
+    placing = {"bind-to": "none", "map-by": "slot"}
     return [
         *("mpirun", "--allow-run-as-root", "--oversubscribe", "--leave-session-attached"),
-        *("--bind-to", "none", "--map-by", "slot", "--wdir", "/", "-np", str(plan.size)),
+        *(word for name in sorted(placing.keys() - named) for word in ("--" + name, placing[name])),
+        *("--wdir", "/", "-np", str(plan.size)),
         *("--host", ",".join(f"{alias(plan, host)}:{len(host.ranks)}" for host in plan.hosts)),
-        *(word for name, value in settings.items() for word in ("--mca", name, value)),
+        *(
+            word
+            for name in sorted(settings.keys() - named)
+            for word in ("--mca", name, settings[name])
+        ),
+        *theirs,
         *_stubs(plan, scripts, "OMPI_COMM_WORLD_RANK"),
     ]
 

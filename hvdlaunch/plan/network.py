@@ -48,7 +48,7 @@ def candidates(
 
     def usable(host: HostSpec, interface: Interface) -> bool:
         if host.interface:
-            return interface.name == host.interface
+            return interface.name in host.interface.split(",")
         return interface.address.startswith("127.") == local
 
     return {

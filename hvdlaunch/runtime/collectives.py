@@ -10,7 +10,13 @@ import numpy as np
 import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 
+ALL = hvd.global_process_set
 _CHUNK_BYTES = 64 << 20
+
+
+def size_of(among: Any) -> int:
+    """Of a process set. A rank that is not in it is alone."""
+    return int(among.size()) if among.included() else 1
 
 
 @contextlib.contextmanager
@@ -23,9 +29,10 @@ def _own_scope() -> Iterator[None]:
             yield
 
 
-def mean(tensor: Any, name: str, half: bool = False) -> Any:
-    """The mean over all ranks. With `half` it travels as float16."""
-    if hvd.size() == 1:
+def mean(tensor: Any, name: str, half: bool = False, among: Any = ALL) -> Any:
+    """The mean over the ranks. With `half` it travels as float16."""
+    size = size_of(among)
+    if size == 1:
         return tensor
     sent = tf.float16 if half else tf.float32 if tensor.dtype == tf.bfloat16 else tensor.dtype
     # Horovod's factor is a float32 that would be applied in the type that was sent.
@@ -35,32 +42,33 @@ def mean(tensor: Any, name: str, half: bool = False) -> Any:
             tf.cast(tensor, sent),
             name=name,
             op=hvd.Sum,
-            postscale_factor=1 / hvd.size() if fused else 1.0,
+            postscale_factor=1 / size if fused else 1.0,
             ignore_name_scope=True,
+            process_set=among,
         )
     total = tf.cast(total, tensor.dtype)
-    return total if fused else total / hvd.size()
+    return total if fused else total / size
 
 
-def concatenated(tensor: Any, name: str) -> Any:
-    if hvd.size() == 1:
+def concatenated(tensor: Any, name: str, among: Any = ALL) -> Any:
+    if size_of(among) == 1:
         return tensor
     with _own_scope():
-        return hvd.allgather(tensor, name=name, ignore_name_scope=True)
+        return hvd.allgather(tensor, name=name, ignore_name_scope=True, process_set=among)
 
 
-def gather_bytes(data: bytes) -> List[bytes]:
-    if hvd.size() == 1:
+def gather_bytes(data: bytes, among: Any = ALL) -> List[bytes]:
+    if size_of(among) == 1:
         return [data]
     with tf.init_scope(), tf.device("/cpu:0"):
         own = np.frombuffer(len(data).to_bytes(8, "big") + data, np.uint8)
-        stream = io.BytesIO(hvd.allgather(tf.constant(own)).numpy().tobytes())
-    return [stream.read(int.from_bytes(stream.read(8), "big")) for _ in range(hvd.size())]
+        stream = io.BytesIO(hvd.allgather(tf.constant(own), process_set=among).numpy().tobytes())
+    return [stream.read(int.from_bytes(stream.read(8), "big")) for _ in range(size_of(among))]
 
 
-def gather(value: Any) -> List[Any]:
+def gather(value: Any, among: Any = ALL) -> List[Any]:
     """Every rank's value, which must fit JSON."""
-    return [json.loads(data.decode()) for data in gather_bytes(json.dumps(value).encode())]
+    return [json.loads(data.decode()) for data in gather_bytes(json.dumps(value).encode(), among)]
 
 
 def broadcast_bytes(data: bytes, root: int = 0) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any, Dict, List, NamedTuple, Sequence
 import tensorflow as tf
 
 from hvdlaunch.runtime import collectives, variables
+from hvdlaunch.runtime.generation import raw
 from hvdlaunch.runtime.job import init
 
 _DRAWS_PER_BATCH = 1 << 10  # how often one layer may draw from its generator in one batch
@@ -66,7 +67,7 @@ def read(result: Any, names: Sequence[str]) -> Verdict:
 def reseed(model: Any, batch: Any) -> None:
     """Graph code. Dropout then depends on the seed, the rank and the batch's number alone."""
     job = init()
-    for index, state in enumerate(map(variables.raw, variables.seed_states(model))):
+    for index, state in enumerate(map(raw, variables.seed_states(model))):
         digest = hashlib.sha256(f"{job.seed} {job.rank} {index}".encode()).digest()
         key = int.from_bytes(digest[:4], "big") // 4 + batch // _BATCHES_PER_KEY
         state.assign(

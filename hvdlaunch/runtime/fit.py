@@ -11,7 +11,7 @@ import tensorflow as tf
 from hvdlaunch.runtime import callbacks as adapt
 from hvdlaunch.runtime import collectives, consensus, sources
 from hvdlaunch.runtime.checkpoint import Checkpoint
-from hvdlaunch.runtime.job import ScriptError, init
+from hvdlaunch.runtime.job import ScriptError, init, say, setting
 from hvdlaunch.runtime.loop import Epoch, Loop
 from hvdlaunch.runtime.metrics import Totals, examples_in
 from hvdlaunch.runtime.sharding import Shard, shard
@@ -67,6 +67,8 @@ def fit(
         given, training.rates[0], epochs
     ):
         step = _TrainStep(model, loop, data, class_weight, adapt.may_stop_mid_epoch(given))
+        if setting("auto"):
+            say(f"--auto: each rank takes {loop.steps:,} batches in an epoch")
         snapshot = loop.resume()
         watchers = adapt.for_this_rank(
             model, given, verbose, add_history=True, epochs=epochs, steps=loop.steps

@@ -5,28 +5,49 @@ and under loss scaling an overflow on one rank reaches all of them, so all skip 
 set on the instance and not the class, so a saved model names a plain Keras optimizer.
 """
 
+import collections
+import functools
 import itertools
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, DefaultDict, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import tensorflow as tf
 
 from hvdlaunch.runtime import collectives
-from hvdlaunch.runtime.job import init
-from hvdlaunch.runtime.variables import KERAS_3, raw
+from hvdlaunch.runtime.generation import KERAS_3, raw
 
-_numbers = itertools.count()
+_numbers: DefaultDict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+
+
+class Exchange:
+    """How gradients travel, and between which ranks."""
+
+    def __init__(self, half: bool = False, among: Any = collectives.ALL) -> None:
+        self.among = among
+        self._half = half
+
+    @property
+    def size(self) -> int:
+        return collectives.size_of(self.among)
+
+    def reduce(self, gradient: Any, weight: Any, name: str) -> Any:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return collectives.mean(gradient, name, self._half, self.among)
+        values = collectives.concatenated(gradient.values, name + "_values", self.among)
+        indices = collectives.concatenated(gradient.indices, name + "_indices", self.among)
+        with tf.control_dependencies([indices]):
+            return tf.IndexedSlices(values / self.size, indices, gradient.dense_shape)
 
 
 class _Group:
     """The variables of one call to the optimizer, and what has accumulated for them."""
 
     def __init__(
-        self, name: str, gradients: Sequence[Any], weights: Sequence[Any], steps: int
+        self, name: str, gradients: Sequence[Any], weights: Sequence[Any], steps: int, among: Any
     ) -> None:
         self.name = name
         # A gradient that is missing on this rank must still travel in the form that others send.
         forms = collectives.gather(
-            [None if g is None else isinstance(g, tf.IndexedSlices) for g in gradients]
+            [None if g is None else isinstance(g, tf.IndexedSlices) for g in gradients], among
         )
         self.sparse = [True in each and False not in each for each in zip(*forms)]
         self.present = tf.Variable(tf.zeros([len(weights)]), trainable=False)
@@ -54,20 +75,28 @@ class _Group:
 
 
 class Reducer:
+    _applying = False
+    """One is at work, so another around an inner optimizer gets gradients that are reduced."""
+
     def __init__(
         self,
         optimizer: Any,
         accumulate: int,
-        half: bool,
-        before_first: Callable[[], None],
-        after_update: Callable[[], None],
+        exchange: Exchange,
+        before_first: Callable[[], None] = lambda: None,
+        after_update: Callable[[], None] = lambda: None,
+        after_pass: Callable[[], None] = lambda: None,
     ) -> None:
+        """`after_pass` runs in place of an update while gradients accumulate."""
         self._optimizer = optimizer
         self._accumulate = accumulate
-        self._half = half
+        self._exchange = exchange
+        self._after_pass = after_pass
         self._before_first = before_first
         self._after_update = after_update
-        self._number = next(_numbers)
+        # Counted for each process set, since a rank makes no optimizer for one that it is not in.
+        place = exchange.among.process_set_id or 0
+        self._number = f"{place}_{next(_numbers[place])}"
         self._groups: Dict[Tuple[int, ...], _Group] = {}
         entry = "apply" if KERAS_3 else "apply_gradients"
         self._original = getattr(optimizer, entry)
@@ -92,8 +121,22 @@ class Reducer:
         return self._optimizer.iterations
 
     def _step(self, gradients: List[Any], weights: List[Any]) -> None:
-        if not gradients:
-            return
+        if Reducer._applying:
+            self._hand_over(gradients, weights)
+        elif gradients:
+            Reducer._applying = True
+            try:
+                self._take(gradients, weights)
+            finally:
+                Reducer._applying = False
+
+    def _hand_over(self, gradients: List[Any], weights: List[Any]) -> None:
+        if KERAS_3:
+            self._original(gradients, weights)
+        else:
+            self._original(list(zip(gradients, weights)))
+
+    def _take(self, gradients: List[Any], weights: List[Any]) -> None:
         group = self._group(gradients, weights)
         missing = [gradient is None for gradient in gradients]
         group.present.assign_add([float(not absent) for absent in missing])
@@ -114,7 +157,7 @@ class Reducer:
             for total in group.sums:
                 total.assign(tf.zeros_like(total))
 
-        _cond(group.steps.assign_add(1) % self._accumulate == 0, update, lambda: None)
+        _cond(group.steps.assign_add(1) % self._accumulate == 0, update, self._after_pass)
 
     def _group(self, gradients: Sequence[Any], weights: Sequence[Any]) -> _Group:
         key = tuple(map(id, weights))
@@ -124,14 +167,21 @@ class Reducer:
                 if not self._groups:
                     self._before_first()
                 name = f"optimizer{self._number}_{len(self._groups)}"
-                self._groups[key] = _Group(name, gradients, weights, self._accumulate)
+                self._groups[key] = _Group(
+                    name, gradients, weights, self._accumulate, self._exchange.among
+                )
         return self._groups[key]
 
     def _update(
         self, group: _Group, gradients: List[Any], weights: List[Any], missing: List[bool]
     ) -> None:
-        reduced = [self._mean(g, f"{group.name}_gradient{i}") for i, g in enumerate(gradients)]
-        share = collectives.mean(group.present / self._accumulate, f"{group.name}_present")
+        reduced = [
+            self._exchange.reduce(gradient, weight, f"{group.name}_gradient{place}")
+            for place, (gradient, weight) in enumerate(zip(gradients, weights))
+        ]
+        share = collectives.mean(
+            group.present / self._accumulate, f"{group.name}_present", among=self._exchange.among
+        )
         # This rank may need neither of these. Unless they are used, its graph would leave them out.
         needed = [
             g.values if isinstance(g, tf.IndexedSlices) else g
@@ -140,12 +190,7 @@ class Reducer:
         with tf.control_dependencies([share, *needed]):
             group.present.assign(tf.zeros_like(share))
 
-        def apply(chosen: List[Any]) -> None:
-            if KERAS_3:
-                self._original(chosen, weights)
-            else:
-                self._original(list(zip(chosen, weights)))
-
+        apply = functools.partial(self._hand_over, weights=weights)
         if any(missing) and not all(missing):
             # What all ranks lack stays missing, as in one process. If they differ, all use zeros.
             alike = tf.reduce_all((share == 0) | (share > 1 - 1e-6))
@@ -158,14 +203,6 @@ class Reducer:
                 )
             apply(reduced)
         self._after_update()
-
-    def _mean(self, gradient: Any, name: str) -> Any:
-        if not isinstance(gradient, tf.IndexedSlices):
-            return collectives.mean(gradient, name, self._half)
-        values = collectives.concatenated(gradient.values, name + "_values")
-        indices = collectives.concatenated(gradient.indices, name + "_indices")
-        with tf.control_dependencies([indices]):
-            return tf.IndexedSlices(values / init().size, indices, gradient.dense_shape)
 
 
 def build(optimizer: Any, weights: Sequence[Any]) -> None:

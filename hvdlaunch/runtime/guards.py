@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.runtime import collectives
+from hvdlaunch.runtime.generation import raw
 from hvdlaunch.runtime.job import JobError
-from hvdlaunch.runtime.variables import raw
 
 # Unlike hardware rounds differently. Ranks that really train apart differ by far more than this.
 _TOLERANCE = 1e-4

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import faulthandler
 import functools
+import importlib
 import os
 import signal
 import sys
@@ -11,7 +12,7 @@ import traceback
 from typing import Any, Iterator, Optional
 
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.runtime import channel, watchdog
+from hvdlaunch.runtime import auto, channel, watchdog
 from hvdlaunch.runtime.imports import after_import
 from hvdlaunch.wire import HOROVOD_THREAD, STACK_SIGNAL_OFFSET
 
@@ -28,6 +29,13 @@ _OPTIMIZERS = (
     ("keras.optimizers.optimizer_v2.optimizer_v2", "OptimizerV2", "apply_gradients"),
     ("tf_keras.src.optimizers.optimizer", "_BaseOptimizer", "apply_gradients"),
 )
+# Each of Horovod's modules, and the one of `stock` that mends it.
+_REPAIRS = {
+    "horovod.tensorflow": "core",
+    "horovod._keras": "optimizer",
+    "horovod.keras.callbacks": "callbacks",
+    "horovod.tensorflow.keras.callbacks": "callbacks",
+}
 
 
 def wake() -> None:
@@ -39,6 +47,14 @@ def wake() -> None:
     after_import("horovod.common.basics", _report_joining)
     for module, owner, method in _OPTIMIZERS:
         after_import(module, functools.partial(_report_training, owner, method))
+    for module, repair in _REPAIRS.items():
+        after_import(module, functools.partial(_mend, repair))
+    if os.environ.get("HVDLAUNCH_AUTO"):
+        auto.install()
+
+
+def _mend(repair: str, module: Any) -> None:
+    importlib.import_module("hvdlaunch.runtime.stock." + repair).mend(module)
 
 
 def _report_exceptions() -> None:

@@ -53,3 +53,12 @@ def after_import(name: str, action: Action) -> None:
     if _finder not in sys.meta_path:
         sys.meta_path = [_finder, *sys.meta_path]
     _finder.actions.setdefault(name, []).append(action)
+
+
+def replace_everywhere(package: str, old: Any, new: Any) -> None:
+    """In all of a package's modules that have imported `old`, under whatever name."""
+    for name, module in list(sys.modules.items()):
+        if name == package or name.startswith(package + "."):
+            for attribute, value in list(getattr(module, "__dict__", {}).items()):
+                if value is old:
+                    setattr(module, attribute, new)

@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.rates import SCALINGS, Batch, Scaling
+from hvdlaunch.runtime.generation import raw
 from hvdlaunch.runtime.job import JobError, ScriptError, given, init, say, setting, warn
-from hvdlaunch.runtime.variables import raw
 
 Schedule = tf.keras.optimizers.schedules.LearningRateSchedule
 _LARGE_FACTOR = 8
@@ -71,6 +71,7 @@ class Rate:
         self._calls = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._factor = tf.Variable(1.0, dtype=tf.float64, trainable=False)
         self._variable = None
+        self._is_unscaled = False
         self._own = self._take_over()
         self.base: float = (
             self._own * first.base / first._own if first else setting("base_lr", self._own, float)
@@ -178,12 +179,17 @@ class Rate:
     @contextlib.contextmanager
     def unscaled(self, pretend: Optional[float] = None) -> Iterator[None]:
         """While a model is saved or loaded. Files hold the level, which is then scaled once."""
+        if self._is_unscaled:
+            yield
+            return
+        self._is_unscaled = True
         self._notice_changes()
         self._set(self._level if pretend is None else tf.constant(pretend, tf.float64))
         shown = self.current
         try:
             yield
         finally:
+            self._is_unscaled = False
             if self.current != shown and self._variable is not None:
                 self._level.assign(self.current)
             self._publish()

@@ -12,6 +12,7 @@ from typing import Any, Callable, List, Optional
 import tensorflow as tf
 
 from hvdlaunch.runtime import fit
+from hvdlaunch.runtime.imports import replace_everywhere
 from hvdlaunch.runtime.job import ScriptError, init
 from hvdlaunch.runtime.sharding import Shard
 from hvdlaunch.runtime.training import Choices, Training
@@ -94,11 +95,18 @@ def _intercept() -> None:
     _replace("load_weights", _unscaled)
     for name in ("save", "save_weights", "export"):
         _replace(name, _save)
+    original = tf.keras.models.save_model
+    for package in (tf.keras.Model.__module__.partition(".")[0], "__main__"):
+        replace_everywhere(package, original, saving(original))
 
 
 def _replace(name: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(tf.keras.Model, name)
+    # Where it is defined, since Keras loads no optimizer for a class that overrides `compile`.
+    owner = next(kind for kind in tf.keras.Model.__mro__ if name in vars(kind))
+    setattr(owner, name, _if_distributed(getattr(owner, name), replacement))
 
+
+def _if_distributed(original: Any, replacement: Callable[..., Any]) -> Any:
     @functools.wraps(original)
     def method(model: Any, *arguments: Any, **keywords: Any) -> Any:
         training = training_of(model)
@@ -106,7 +114,12 @@ def _replace(name: str, replacement: Callable[..., Any]) -> None:
             return original(model, *arguments, **keywords)
         return replacement(training, functools.partial(original, model), *arguments, **keywords)
 
-    setattr(tf.keras.Model, name, method)
+    return method
+
+
+def saving(original: Any) -> Any:
+    """Of a distributed model, this saves the base rate, and only on the first rank."""
+    return _if_distributed(original, _save)
 
 
 def _evaluate(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvdlaunch.manifests.rows import Manifest
 from hvdlaunch.runtime import channel, collectives, sources
-from hvdlaunch.runtime.job import JobError, ScriptError, init, say, warn
+from hvdlaunch.runtime.job import JobError, ScriptError, init, say, setting, warn
 from hvdlaunch.runtime.sources import Turn
 from hvdlaunch.shards import padded_length
 
@@ -213,6 +213,12 @@ def _is_local(source: Source, copies: List[Any], lenient: bool) -> bool:
         isinstance(source, sources.Stream) and source.has_shard_step()
     ):
         return True
+    if setting("auto"):
+        raise JobError(
+            f"rank {odd[0]} has built other data than rank 0, or the same in another order",
+            "add `keras.utils.set_random_seed(0)` before the data is made, or use --seed 0; "
+            "and sort lists of files",
+        )
     if not lenient:
         raise JobError(
             f"rank {odd[0]} has other data than rank 0, or the same in another order",

@@ -1,21 +1,32 @@
 """Python runs this at the start of every process of a rank, from the bundle on its PYTHONPATH.
 
 It must cost nothing and change nothing in a process that does not train, so it only leaves a
-finder that wakes the hook when TensorFlow or Horovod is first imported.
+finder that wakes the hook when TensorFlow, Keras or Horovod is first imported.
 """
 
 import os
 import sys
 
+_WAKERS = ("tensorflow", "horovod", "keras", "tf_keras")
+
 
 class _Tripwire:
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in ("tensorflow", "horovod") and self in sys.meta_path:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        others = (
+            [finder for finder in sys.meta_path if id(finder) != id(self)]
+            if name in _WAKERS
+            else sys.meta_path
+        )
+        if len(others) < len(sys.meta_path):
             # A new list, since the import system is walking the old one.
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            sys.meta_path = others
+            import importlib.util
+
             from hvdlaunch.runtime import hook
 
             hook.wake()
+            return importlib.util.find_spec(name)  # now through the hook's own finder
+        return None
 
 
 def _run_the_shadowed_one() -> None:
@@ -35,5 +46,5 @@ def _run_the_shadowed_one() -> None:
 
 if __name__ == "sitecustomize":
     if "HVDLAUNCH_SOCKET" in os.environ:
-        sys.meta_path.insert(0, _Tripwire())
+        sys.meta_path.insert(0, _Tripwire())  # type: ignore[arg-type]
     _run_the_shadowed_one()

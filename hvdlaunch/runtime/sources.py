@@ -157,8 +157,8 @@ def _columns(data: Any, manifests: Dict[str, Manifest]) -> Any:
         return np.asarray(data)
     raise ScriptError(
         f"a {type(data).__name__} cannot be shared out among the ranks",
-        "use hl.shard(ROWS, batch_size, load=FUNCTION), where ROWS are arrays, a list of files, "
-        "a manifest's path or a tf.data.Dataset",
+        "pass hvdlaunch.keras.shard(ROWS, batch_size, load=FUNCTION), where ROWS are arrays, a "
+        "list of files, a manifest's path or a tf.data.Dataset",
     )
 
 

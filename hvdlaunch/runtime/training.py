@@ -8,7 +8,7 @@ import tensorflow as tf
 from hvdlaunch.runtime import channel, collectives, variables
 from hvdlaunch.runtime.checkpoint import Checkpoint
 from hvdlaunch.runtime.checkpoint_files import Snapshot
-from hvdlaunch.runtime.gradients import Reducer, build
+from hvdlaunch.runtime.gradients import Exchange, Reducer, build
 from hvdlaunch.runtime.job import JobError, ScriptError, init
 from hvdlaunch.runtime.learning_rate import Rate
 from hvdlaunch.runtime.loop import Epoch, Loop
@@ -121,7 +121,13 @@ class Training:
                 self.synchronise()
                 rate.announce()
 
-        Reducer(optimizer, accumulate, choices.compression == "fp16", before_first, rate.advance)
+        Reducer(
+            optimizer,
+            accumulate,
+            Exchange(choices.compression == "fp16"),
+            before_first,
+            rate.advance,
+        )
 
     def _optimizer_variables(self) -> List[Any]:
         return [each for optimizer in self.optimizers for each in variables.of_optimizer(optimizer)]

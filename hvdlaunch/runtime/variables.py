@@ -6,14 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.runtime import collectives
+from hvdlaunch.runtime.generation import KERAS_3, raw
 from hvdlaunch.runtime.job import JobError, init
-
-KERAS_3 = hasattr(tf.keras, "Variable")
-
-
-def raw(variable: Any) -> Any:
-    """The tf.Variable behind a Keras one."""
-    return variable if isinstance(variable, tf.Variable) else variable.value
 
 
 def distinct(variables: Iterable[Any]) -> List[Any]:

@@ -1,11 +1,11 @@
-"""Keep any script from training on the wrong device, or as N models that believe they are one."""
+"""Keep any script from training on the wrong device."""
 
 import functools
 import os
 import sys
 from typing import Any
 
-from hvdlaunch.errors import HostError, LaunchError
+from hvdlaunch.errors import LaunchError
 from hvdlaunch.runtime import channel, devices
 from hvdlaunch.runtime.imports import after_import
 
@@ -29,10 +29,9 @@ def install() -> None:
         after_import("tensorflow.python.client.session", _watch_sessions)
     if os.environ.get("HVDLAUNCH_REDUCE_ON") == "cpu":
         after_import("horovod.tensorflow.mpi_ops", _reduce_on_cpu)
-    after_import("horovod._keras", _refuse_dead_optimizer)
 
 
-def _stop(error: LaunchError) -> None:
+def stop(error: LaunchError) -> None:
     """Not an exception, which a script could catch and then carry on."""
     channel.report_error(error, str(error))
     sys.stderr.write(f"error: {error}\n")
@@ -55,7 +54,7 @@ def _watch_eager_context(module: Any) -> None:
         module.Context.ensure_initialized = original
         original(context)
         if not context.num_gpus() and not _is_helper():
-            _stop(devices.no_gpu(sys.modules["tensorflow"]))
+            stop(devices.no_gpu(sys.modules["tensorflow"]))
 
     module.Context.ensure_initialized = ensure_initialized
 
@@ -74,7 +73,7 @@ def _watch_sessions(module: Any) -> None:
                 not any(each.device_type == "GPU" for each in session.list_devices())
                 and not _is_helper()
             ):
-                _stop(devices.no_gpu(sys.modules["tensorflow"]))
+                stop(devices.no_gpu(sys.modules["tensorflow"]))
 
     module.BaseSession.__init__ = init
 
@@ -92,19 +91,3 @@ def _reduce_on_cpu(mpi_ops: Any) -> None:
     for name in ("horovod_" + name for name in _COLLECTIVES):
         if hasattr(mpi_ops.MPI_LIB, name):
             setattr(mpi_ops.MPI_LIB, name, on_cpu(getattr(mpi_ops.MPI_LIB, name)))
-
-
-def _refuse_dead_optimizer(module: Any) -> None:
-    original = module.create_distributed_optimizer
-
-    @functools.wraps(original)
-    def create(keras: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
-        if hasattr(optimizer, "stateless_apply"):
-            raise HostError(
-                "on Keras 3, hvd.DistributedOptimizer averages no gradients: each rank would "
-                "train its own model",
-                "compile with the plain optimizer, then call hvdlaunch.keras.distribute(model)",
-            )
-        return original(keras, optimizer, *arguments, **keywords)
-
-    module.create_distributed_optimizer = create

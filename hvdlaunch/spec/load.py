@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
 
 from hvdlaunch.errors import UsageError
-from hvdlaunch.spec import hosts, values
+from hvdlaunch.spec import clusters, hosts, presets, values
 from hvdlaunch.spec.model import (
     HOST_OPTIONS,
     JOB_OPTIONS,
@@ -21,7 +24,8 @@ from hvdlaunch.spec.options import read_layers
 from hvdlaunch.spec.values import Value
 
 DEFAULT_SPEC = "hvdlaunch.yaml"
-_KEYS = {"version", "defaults", "hosts", "hostfile", *HOST_OPTIONS, *JOB_OPTIONS}
+SPEC_KEYS = {"version", "defaults", *SOURCE_OPTIONS, *HOST_OPTIONS, *JOB_OPTIONS} - {"config"}
+_OLD_TRAINER = "DeepSpeech.py"
 
 
 def load_spec(
@@ -38,7 +42,8 @@ def load_spec(
     written = _read_file(path) if path else {}
     defaults = values.mapping(written["defaults"], HOST_OPTIONS) if "defaults" in written else {}
 
-    in_file = _entries(Sources(**read_layers(SOURCE_OPTIONS, written)), os.path.dirname(path or ""))
+    file_sources = Sources(**read_layers(SOURCE_OPTIONS, written))
+    in_file = _entries(file_sources, os.path.dirname(path or ""))
     named = _entries(sources, "")
     nodes = allocation([entry.name for entry in named])
     allocated = [hosts.Entry(name, None, {}, Value(None, "Slurm")) for name in nodes]
@@ -47,23 +52,63 @@ def load_spec(
     for entry in in_file:
         read_layers(HOST_OPTIONS, entry.settings)  # A mistake shows even in a host left unused.
 
+    settings = read_layers(JOB_OPTIONS, written, flags)
+    mpi_args = settings.get("mpi_args", ())
+    # mpirun starts only stubs, so what it is told to export goes to the ranks from here.
+    names = [Value(name, "--mpi-args") for flag, name in pairwise(mpi_args) if flag == "-x"]
+    exported = {"env": Value(names, "--mpi-args")}
+
     def host(entry: hosts.Entry) -> HostSpec:
         """A host that is named by a flag keeps what the spec says about it."""
         known = described.get(entry.name.lower(), entry)
         own = {} if known is entry else entry.settings
-        settings = read_layers(HOST_OPTIONS, written, defaults, known.settings, flags, own)
+        settings = read_layers(
+            HOST_OPTIONS, written, defaults, known.settings, exported, flags, own
+        )
         node = nodes.get(entry.name)
         return HostSpec(
             entry.name, entry.ranks or (None if node else known.ranks), node, **settings
         )
 
     this_machine = hosts.Entry("localhost", None, {}, Value(None, "this machine"))
-    settings = read_layers(JOB_OPTIONS, written, flags)
     if command:
         settings["command"] = tuple(command)
-    spec = JobSpec(tuple(map(host, chosen or [this_machine])), frozenset(settings), **settings)
+    if mpi_args:
+        settings.setdefault("controller", "mpi")
+    used = sources if named or allocated else file_sources
+    notes = _from_parameter_servers(used, settings)
+    machines = tuple(map(host, chosen or [this_machine]))
+    spec = JobSpec(machines, frozenset(settings), notes=notes, **settings)
+    spec = _with_preset(spec)
     _check_combinations(spec)
     return spec
+
+
+def _from_parameter_servers(sources: Sources, settings: dict[str, Any]) -> tuple[str, ...]:
+    """Complete the settings as DeepSpeech's run-cluster.sh did. Returns what to say."""
+    if not sources.cluster:
+        return (clusters.NO_SERVERS,) if sources.worker_hosts or sources.ps_hosts else ()
+    settings.setdefault("device", sources.cluster.device)
+    command = settings.get("command", ())
+    if command[0].startswith("-") if command else os.path.exists(_OLD_TRAINER):
+        settings["command"] = (_OLD_TRAINER, *command)
+    return (sources.cluster.note,)
+
+
+def _with_preset(spec: JobSpec) -> JobSpec:
+    name = spec.preset or presets.recognise(spec.command)
+    if name is None or name == "none":
+        return spec
+    preset = presets.load_preset(name)
+    if spec.auto:
+        raise UsageError(f"{preset.name} uses Horovod itself", "leave out --auto")
+    command, notes = spec.command, spec.notes
+    for key, path in (spec.data | spec.eval_data).items():
+        command = tuple(word.replace(f"{{data.{key}}}", path) for word in command)
+        notes += (f"{preset.name} shards by itself, so {{data.{key}}} is the whole of {path}",)
+    return dataclasses.replace(
+        spec, trainer=preset, command=command, notes=notes, data={}, eval_data={}
+    )
 
 
 def _read_file(path: str) -> dict[str, Value]:
@@ -85,15 +130,22 @@ def _read_file(path: str) -> dict[str, Value]:
         )
     # Keys that start with x- hold anchors for use elsewhere.
     entries = {key: value for key, value in root.content.items() if not key.startswith("x-")}
-    return values.mapping(Value(entries, root.origin), _KEYS)
+    return values.mapping(Value(entries, root.origin), SPEC_KEYS)
 
 
 def _entries(sources: Sources, folder: str) -> list[hosts.Entry]:
-    if sources.hosts and sources.hostfile:
-        raise sources.hosts.error("both hosts and a hostfile are given", "keep one of them")
+    lists = list(
+        filter(
+            None, [sources.hosts, sources.worker_hosts, sources.cluster and sources.cluster.hosts]
+        )
+    )
+    if lists and sources.hostfile:
+        raise lists[0].error("both hosts and a hostfile are given", "keep one of them")
+    if len(lists) > 1:
+        raise lists[0].error(f"{lists[1].origin} names the hosts too", "keep one of them")
     if sources.hostfile:
         return hosts.from_hostfile(os.path.join(folder, os.path.expanduser(sources.hostfile)))
-    return hosts.listed(sources.hosts) if sources.hosts else []
+    return hosts.listed(lists[0]) if lists else []
 
 
 def _check_combinations(spec: JobSpec) -> None:
@@ -107,9 +159,14 @@ def _check_combinations(spec: JobSpec) -> None:
         raise UsageError(
             "a Slurm job would end as soon as its launcher had detached", "leave out --detach"
         )
+    if spec.mpi_args and (spec.controller != "mpi" or spec.hosts[0].slurm):
+        raise UsageError(
+            "--mpi-args is for mpirun, which runs only under --controller mpi and outside Slurm",
+            "leave it out; -x sets variables, such as OMPI_MCA_btl",
+        )
     if spec.resume and spec.fresh:
         raise UsageError("--resume and --fresh contradict each other", "keep one of them")
-    if spec.base_batch_size and not (spec.batch_size or spec.global_batch_size):
+    if spec.base_batch_size and not (spec.batch_size or spec.global_batch_size or spec.trainer):
         raise UsageError(
             "--base-batch-size has no effective batch to be compared with",
             "add --batch-size or --global-batch-size",

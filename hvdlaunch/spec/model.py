@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hvdlaunch.rates import SCALINGS
-from hvdlaunch.spec import readers, values
+from hvdlaunch.spec import clusters, readers, values
 from hvdlaunch.spec.options import option, options_of
+from hvdlaunch.spec.presets import Preset
 from hvdlaunch.spec.readers import GpuChoice
 from hvdlaunch.spec.values import Value
 
@@ -63,7 +64,7 @@ class HostSpec:
         readers.interface,
         "NAME",
         "The network interface between hosts. [default: found by trial]",
-        flags=("--interface", "--network-interface"),
+        flags=("--interface", "--network-interface", "--network-interfaces"),
     )
     gpus: GpuChoice = option(
         readers.gpus,
@@ -86,17 +87,35 @@ class JobSpec:
     hosts: tuple[HostSpec, ...]
     given: frozenset[str] = frozenset()
     """The options below that the user set. The others yield to what a script asks for."""
+    trainer: Preset | None = None
+    """What `preset` names, or the command is recognised as."""
+    notes: tuple[str, ...] = ()
+    """What was made of the options, to be said aloud."""
 
     command: tuple[str, ...] = option(readers.command, "", "What to run.", default=(), flags=())
 
     ranks: int | None = option(
-        values.integer(1), "N", "Use only this many of the slots.", flags=("--ranks", "-np")
+        values.integer(1),
+        "N",
+        "Use only this many of the slots.",
+        flags=("--ranks", "-np", "--num-proc"),
     )
     device: str = option(
         values.choice("auto", "gpu", "cpu"),
         "auto|gpu|cpu",
         "auto: GPUs if any host has NVIDIA hardware.",
         default="auto",
+    )
+    auto: bool = option(
+        values.switch,
+        None,
+        "Distribute a Keras script that was written for one GPU.",
+        default=False,
+    )
+    preset: str | None = option(
+        values.word,
+        "NAME|FILE",
+        "deepspeech, opennmt, none, or your own. [default: by the command]",
     )
     isolate_gpus: bool = option(
         values.switch, None, "Show each rank only its own GPU.", default=False
@@ -166,7 +185,10 @@ class JobSpec:
     )
     max_restarts: int = option(values.integer(0), "N", "Start again after a failure.", default=0)
     min_ranks: int | None = option(
-        values.integer(1), "N", "Go on without a lost host if N ranks are left."
+        values.integer(1),
+        "N",
+        "Go on without a lost host if N ranks are left.",
+        flags=("--min-ranks", "--min-np", "--min-num-proc"),
     )
     resume_args: dict[str, str | None] = option(
         readers.changed_flags,
@@ -204,11 +226,22 @@ class JobSpec:
         readers.sbatch_options, "", "Options for `hvdlaunch sbatch`.", flags=(), repeatable=True
     )
     connect_timeout: float = option(
-        values.positive, "SECONDS", "Time to log in to a host.", default=12.0
+        values.positive,
+        "SECONDS",
+        "Time to log in to a host.",
+        default=12.0,
+        flags=("--connect-timeout", "--start-timeout"),
     )
     skip_check: dict[str, bool] = option(
         readers.names, "NAME", "Go on although this check fails.", repeatable=True
     )
+    mpi_args: tuple[str, ...] = option(
+        readers.command, "LINE", "More options for mpirun.", default=(), hidden=True
+    )
+    output_filename: str | None = option(
+        values.word, "DIR", "Also write DIR/rank.N/stdout and stderr.", hidden=True
+    )
+    verbose: bool = option(values.switch, None, "Print the plan.", default=False, hidden=True)
 
 
 @dataclass(frozen=True)
@@ -225,6 +258,22 @@ class Sources:
         values.word, "FILE", "A file of hosts.", flags=("--hostfile", "-hostfile")
     )
     config: str | None = option(values.word, "FILE", "A YAML spec. [default: ./hvdlaunch.yaml]")
+    cluster: clusters.Triple | None = option(
+        clusters.triple,
+        "P:W:G",
+        "Servers, workers and GPUs per worker on this machine.",
+        hidden=True,
+    )
+    worker_hosts: Value | None = option(
+        clusters.workers,
+        "LIST",
+        "One rank for each host:port.",
+        flags=("--worker-hosts", "--worker_hosts"),
+        hidden=True,
+    )
+    ps_hosts: Value | None = option(
+        lambda value: value, "LIST", "Not needed.", flags=("--ps-hosts", "--ps_hosts"), hidden=True
+    )
 
 
 SOURCE_OPTIONS = options_of(Sources)

@@ -18,6 +18,8 @@ class Option(NamedTuple):
     """Unless they are just the key with dashes. Empty for a key that has no flag."""
     repeatable: bool = False
     """Several flags add up, and they add to the spec's entries instead of replacing them."""
+    hidden: bool = False
+    """It is there for the habits of other launchers, and --help leaves it out."""
 
 
 def option(
@@ -28,8 +30,9 @@ def option(
     default: Any = None,
     flags: tuple[str, ...] | None = None,
     repeatable: bool = False,
+    hidden: bool = False,
 ) -> Any:
-    metadata = {"option": Option(read, metavar, help, flags, repeatable)}
+    metadata = {"option": Option(read, metavar, help, flags, repeatable, hidden)}
     if repeatable:
         return dataclasses.field(default_factory=dict, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

@@ -12,7 +12,9 @@ from hvdlaunch.spec.values import Value, assignments, items, mapping, matching, 
 
 user = matching(r"\w[\w.@\\$-]{0,255}", "a user name", "use letters, digits, `.`, `_` and `-`")
 interface = matching(
-    r"[\w.:-]{1,15}", "one interface's name", "name one, as `ip address` lists it on the host"
+    r"[\w.:-]{1,15}(,[\w.:-]{1,15})*",
+    "an interface's name",
+    "name it as `ip address` lists it on the host",
 )
 run_name = matching(
     r"\w[\w.+=,@-]{0,99}", "a name for a run", "use up to 100 letters, digits, `.`, `_` and `-`"

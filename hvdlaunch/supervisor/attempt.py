@@ -112,6 +112,9 @@ class Attempt:
             self._on_exit(self._record(kind, host, message))
         elif kind == "pulse" and self.phase == "running":
             self._on_pulse(message)
+        elif kind == "fatal output" and not any(each.kind == "refused" for each in self._events):
+            self._record("refused", "", message)
+            self._abort()
         elif kind == "dump":
             self._ask_for_stacks()
         elif kind == "stacks" and self._dumps is not None:

@@ -78,8 +78,9 @@ def diagnose(
     for place, event in enumerate(events):
         if event.kind == "stop" and not (culprit and _precedes(culprit, place, event)):
             return _stopped(events, culprit)
-        if culprit and culprit.noticed < place:
-            break
+        explains = event.kind == "refused" and culprit and event.rank == culprit.rank.rank
+        if culprit and culprit.noticed < place and not explains:
+            continue
         if event.kind == "lost":
             report = f"{event.host} was lost: {event.detail['reason']}"
             return Outcome("failed", EXIT_UNAVAILABLE, report, event.detail["fix"], cause="host")
@@ -89,6 +90,7 @@ def diagnose(
                 EXIT_UNAVAILABLE,
                 event.detail["message"],
                 event.detail["fix"],
+                event.rank,
                 cause="check",
             )
         if event.kind == "hung":

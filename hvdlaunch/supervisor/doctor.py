@@ -45,7 +45,7 @@ def examine(spec: JobSpec) -> list[Finding]:
         blocking = [
             each
             for each in findings
-            if each.level == "error" and each.check not in ("files", "program", "login")
+            if each.level == "error" and each.check not in ("files", "program", "preset", "login")
         ]
         if not blocking:
             findings += _trial(cluster, plan)
@@ -81,13 +81,20 @@ def _trial(cluster: Cluster, plan: LaunchPlan) -> Iterator[Finding]:
     for arguments in stages:
         checks = {"gpu-use": True, "options": True}
         spec = dataclasses.replace(
-            plan.spec, command=(*_PROGRAM, *arguments), skip_check=checks, grace=1.0
+            plan.spec,
+            command=(*_PROGRAM, *arguments),
+            skip_check=checks,
+            grace=1.0,
+            auto=False,
+            trainer=None,
         )
         timer = threading.Timer(_SECONDS, cluster.request_drain, ["its time limit"])
         timer.daemon = True
         timer.start()
         try:
-            outcome, results = attempt_errand(cluster, dataclasses.replace(plan, spec=spec), None)
+            outcome, results = attempt_errand(
+                cluster, dataclasses.replace(plan, spec=spec, trainer=None), None
+            )
         except Interrupted:
             raise
         except LaunchError as error:

@@ -1,7 +1,7 @@
 """`--head`: run the launcher on one of the hosts, so that losing this machine ends nothing.
 
-The launcher's own code is sent there with the finished spec. It then needs no library, since it
-parses nothing and can use the system's ssh.
+The launcher's own code is sent there with the finished spec. So is PyYAML's Python code, for a
+trainer's files. It needs no other library, since it can use the system's ssh.
 """
 
 from __future__ import annotations
@@ -14,11 +14,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 import hvdlaunch
 from hvdlaunch.errors import HostError, LaunchError, UsageError
 from hvdlaunch.plan.build import check_spec
 from hvdlaunch.plan.environment import forwarded
 from hvdlaunch.spec.model import HostSpec, JobSpec
+from hvdlaunch.spec.presets import Preset
 from hvdlaunch.spec.readers import GpuChoice
 from hvdlaunch.supervisor import transfer
 from hvdlaunch.supervisor.cluster import Cluster
@@ -87,16 +90,16 @@ def start_on_head(spec: JobSpec, console: Console) -> str:
 
 
 def _send_launcher(cluster: Cluster, name: str) -> str:
-    root = Path(hvdlaunch.__path__[0])
-    paths = sorted(
-        path for path in root.rglob("*") if path.is_file() and "__pycache__" not in path.parts
-    )
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+    ours, theirs = Path(hvdlaunch.__path__[0]), Path(yaml.__path__[0])
+    paths = {
+        str(path.relative_to(root.parent)): path
+        for root, pattern in ((ours, "*"), (theirs, "*.py"))
+        for path in sorted(root.rglob(pattern))
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, paths.values()))).hexdigest()[:16]
     folder = f"~/.cache/hvdlaunch/launchers/{digest}"
-    uploads = (
-        transfer.Upload(str(path.relative_to(root.parent)), 0o600, path.read_bytes)
-        for path in paths
-    )
+    uploads = (transfer.Upload(each, 0o600, path.read_bytes) for each, path in paths.items())
     transfer.upload(cluster, {name: folder}, uploads)
     return folder
 
@@ -128,7 +131,9 @@ def main() -> None:
     """On the head."""
     fields = json.load(sys.stdin)
     hosts, given = tuple(map(host_from, fields["hosts"])), frozenset(fields["given"])
-    spec = JobSpec(**fields | {"hosts": hosts, "given": given, "command": tuple(fields["command"])})
+    fields |= {name: tuple(fields[name]) for name in ("command", "notes", "mpi_args")}
+    trainer = fields["trainer"] and Preset(**fields["trainer"])
+    spec = JobSpec(**fields | {"hosts": hosts, "given": given, "trainer": trainer})
     os.chdir(os.path.expanduser("~"))
     os.environ.pop("SSH_AUTH_SOCK", None)  # A forwarded agent would go with the laptop.
     let_go = detach()

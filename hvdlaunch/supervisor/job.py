@@ -13,7 +13,7 @@ from collections.abc import Callable
 from hvdlaunch.checks.preflight import enforce, preflight
 from hvdlaunch.errors import HostError, LaunchError
 from hvdlaunch.plan.build import check_spec
-from hvdlaunch.plan.describe import summary
+from hvdlaunch.plan.describe import summary, table
 from hvdlaunch.plan.devices import hosts_needed
 from hvdlaunch.plan.model import LaunchPlan
 from hvdlaunch.ranges import fold
@@ -31,6 +31,7 @@ from hvdlaunch.supervisor.rundir import RunDirectory
 from hvdlaunch.supervisor.staging import hosts_sharing_disk, stage_shards
 from hvdlaunch.supervisor.survey import survey
 from hvdlaunch.supervisor.sync import project_files, sync
+from hvdlaunch.supervisor.trainer import stage_config
 from hvdlaunch.text import count
 
 _ON_FINISH_SECONDS = 300
@@ -119,12 +120,17 @@ class _Job:
             self._console.warn(warning)
         for line in summary(plan):
             self._console.say(line)
+        if plan.spec.verbose:
+            self._console.write("\n".join(table(plan)))
         self._run.claim()
+        stage_config(self._cluster, plan)
         return stage_shards(self._cluster, plan, self._console)
 
     def _attempt(self, plan: LaunchPlan) -> Outcome:
         folder = self._run.attempt_folder
-        self._cluster.on_output = output = RankOutput(plan, folder, self._console)
+        self._cluster.on_output = output = RankOutput(
+            plan, folder, self._console, self._cluster.post
+        )
         attempt = Attempt(self._cluster, plan, self._console, output, self._run.log)
         self._control.follow(attempt)
         events = attempt.run()

@@ -83,7 +83,7 @@ class RunDirectory:
         requeued = chain and chain == self._record.get("slurm") and batchjob.requeues()
         self._record["slurm"] = chain
         if spec.fresh and not requeued:  # A new identity makes the old checkpoints another run's.
-            self._record.update(id=new_id, base_lr=None, base_batch_size=None)
+            self._record.update(id=new_id, base_lr=None, base_batch_size=None, trainer=None)
         self._record["name"] = spec.name or os.path.basename(os.path.abspath(self.path))
 
     @property
@@ -91,7 +91,9 @@ class RunDirectory:
         record = self._record
         attempt = len(record["attempts"])
         stored = record.get("base_lr"), record.get("base_batch_size")
-        return RunIdentity(record["id"], self._given, attempt, *stored)
+        return RunIdentity(
+            record["id"], self._given, attempt, *stored, trainer=record.get("trainer")
+        )
 
     @property
     def attempt_folder(self) -> str:
@@ -152,6 +154,7 @@ class RunDirectory:
             status=None,
             base_lr=plan.base_lr,
             base_batch_size=plan.scaling.base_batch,
+            trainer=plan.trainer and plan.trainer.memory,
         )
         with contextlib.suppress(OSError):
             os.makedirs(self.attempt_folder, exist_ok=True)

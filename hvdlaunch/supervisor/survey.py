@@ -10,13 +10,15 @@ from hvdlaunch.facts import HostFacts
 from hvdlaunch.plan import network
 from hvdlaunch.plan.build import check_spec, make_plan
 from hvdlaunch.plan.commands import script_of, uses_job_interpreter
-from hvdlaunch.plan.devices import hosts_needed
+from hvdlaunch.plan.devices import choose_devices, hosts_needed
 from hvdlaunch.plan.model import LaunchPlan, Problem, RunIdentity
 from hvdlaunch.spec.model import HostSpec, JobSpec
 from hvdlaunch.supervisor.cluster import Cluster
+from hvdlaunch.supervisor.trainer import inspect_trainer
 from hvdlaunch.transport.bootstrap import workdir_of
 
 _FACTS_SECONDS = 60
+_COUNTING_SECONDS = 600
 _DIAL_SECONDS = 4.0
 _LINGER_SECONDS = 0.3
 
@@ -35,13 +37,21 @@ def survey(
     needs_horovod: bool = False,
 ) -> LaunchPlan:
     """Plan from what the connected hosts really have, and let go of those that stay idle."""
-    needs = ["tensorflow", "horovod"] if needs_horovod or not spec.command else []
+    needs = (
+        ["tensorflow", "horovod"]
+        if needs_horovod or spec.auto or spec.trainer or not spec.command
+        else []
+    )
     facts = _gather_facts(cluster, spec, run, needs)
-    used = [host.spec for host in make_plan(spec, run, facts).hosts]
+    slots = choose_devices(spec, facts).slots
+    used = [host for host in spec.hosts if host.name in slots]
     used_facts = {host.name: facts[host.name] for host in used}
     cluster.release(facts.keys() - used_facts.keys())
     interfaces, problems = _choose_interfaces(cluster, used, used_facts) if together else ({}, [])
-    plan = make_plan(spec, run, used_facts, interfaces)
+    inspected = inspect_trainer(
+        spec, lambda question: cluster.ask(dict.fromkeys(used_facts, question), _COUNTING_SECONDS)
+    )
+    plan = make_plan(spec, run, used_facts, interfaces, inspected)
     return dataclasses.replace(plan, problems=(*plan.problems, *problems))
 
 

@@ -13,7 +13,8 @@ import hvdlaunch
 
 TRAVELS = (
     *("__init__.py", "errors.py", "packages.py", "rates.py", "shards.py", "text.py", "wire.py"),
-    *("checksums.py", "keras.py", "agent", "example", "manifests", "runtime", "stack"),
+    *("checksums.py", "keras.py", "trainerfiles.py"),
+    *("agent", "example", "manifests", "runtime", "stack"),
 )
 """All of this must run on Python 3.6."""
 
