@@ -26,6 +26,8 @@ class Gpu:
     capability: str | None = None
     processes: tuple[GpuProcess, ...] = ()
     """Those that compute on it."""
+    near_cpus: tuple[int, ...] = ()
+    """Those of its NUMA node, where that is known."""
 
     @property
     def is_mig(self) -> bool:
@@ -94,6 +96,8 @@ class HostFacts:
     shm_bytes: int | None = None
     disk_bytes: int | None = None
     descriptors: int | None = None
+    cores: Sequence[Sequence[int]] = ()
+    """The CPUs that the job may use, by core."""
 
     program_found: bool = True
     script_checksum: str | None = None
@@ -109,7 +113,14 @@ class HostFacts:
         nested = {
             "packages": {name: Package(**found) for name, found in fields["packages"].items()},
             "gpus": tuple(
-                Gpu(**{**gpu, "processes": _foreign(gpu["processes"])}) for gpu in fields["gpus"]
+                Gpu(
+                    **{
+                        **gpu,
+                        "processes": _foreign(gpu["processes"]),
+                        "near_cpus": tuple(gpu.get("near_cpus", ())),
+                    }
+                )
+                for gpu in fields["gpus"]
             ),
             "interfaces": tuple(Interface(*interface) for interface in fields["interfaces"]),
         }

@@ -9,6 +9,7 @@ import threading
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 from hvdlaunch.agent.children import run
+from hvdlaunch.agent.machine import cpu_list
 
 DEADLINE_SECONDS = 10
 _INVALID_ARGUMENT = 2
@@ -100,14 +101,16 @@ def _parse_listing(listing: str) -> Tuple[List[Dict[str, Any]], List[Tuple[int, 
 
 
 def _details(env: Dict[str, str], *options: str) -> Dict[str, Dict[str, Any]]:
-    rows = query("gpu", "uuid,memory.total,driver_version,compute_cap", env, options)
+    rows = query("gpu", "uuid,memory.total,driver_version,pci.bus_id,compute_cap", env, options)
     return {
         uuid: {
             "memory_mib": _number(memory),
             "driver": driver,
+            # nvidia-smi writes the domain with eight digits, and the kernel with four.
+            "near_cpus": cpu_list(f"/sys/bus/pci/devices/{bus[-12:].lower()}/local_cpulist"),
             "capability": capability if re.fullmatch(r"\d+\.\d", capability) else None,
         }
-        for uuid, memory, driver, capability in rows
+        for uuid, memory, driver, bus, capability in rows
     }
 
 

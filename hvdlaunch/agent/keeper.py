@@ -9,7 +9,7 @@ import os
 import resource
 import shutil
 import signal
-from typing import Dict, List, Set
+from typing import Dict, List, Optional, Set
 
 from hvdlaunch import wire
 from hvdlaunch.agent import processes
@@ -20,8 +20,19 @@ from hvdlaunch.wire import Message, to_native
 _LEFTOVER_SECONDS = 0.3  # for a `tee` to write the last of a finished rank's output
 
 
+class Forked(BaseException):
+    """Raised in a new rank, to leave the keeper's code behind."""
+
+    def __init__(self, command: List[str], env: Dict[str, str]) -> None:
+        super().__init__()
+        self.command, self.env = command, env
+
+
 class Keeper:
-    def __init__(self) -> None:
+    def __init__(self, renumbered: Optional[Dict[int, int]] = None) -> None:
+        """`renumbered` has our descriptor for each of the agent's, where they differ."""
+        self._renumbered = renumbered or {}
+        self._pid = os.getpid()
         self._loop = Loop()
         self._decoder = wire.Decoder()
         self._ranks: Dict[int, int] = {}  # by pid
@@ -44,10 +55,14 @@ class Keeper:
         try:
             self._loop.run()
         finally:
-            for pid in self._ranks:
-                processes.send_signal(-pid, signal.SIGKILL)
-            processes.kill_descendants(0 if self._ranks or self._signalled else _LEFTOVER_SECONDS)
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            if os.getpid() == self._pid:
+                self._clean_up()
+
+    def _clean_up(self) -> None:
+        for pid in self._ranks:
+            processes.send_signal(-pid, signal.SIGKILL)
+        processes.kill_descendants(0 if self._ranks or self._signalled else _LEFTOVER_SECONDS)
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _read(self) -> None:
         data = os.read(0, 1 << 16)
@@ -65,15 +80,16 @@ class Keeper:
         with contextlib.suppress(ValueError, OSError):
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+        for rank in order["ranks"]:
+            rank["pipes"] = [self._renumbered.get(fd, fd) for fd in rank["pipes"]]
         pipes = {fd for rank in order["ranks"] for fd in rank["pipes"]}
-        for fd in pipes:
-            os.set_inheritable(fd, False)
         # Held back until a child has shed our handler, so that it cannot swallow one.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         for rank in order["ranks"]:
             pid = os.fork()
             if not pid:
-                _become(rank, order["env"], order.get("ignored", []))
+                self._loop.shed()
+                raise _become(rank, order, pipes)
             self._ranks[pid] = rank["rank"]
             self._tell({"type": "started", "rank": rank["rank"], "pid": pid})
         for fd in pipes:
@@ -105,31 +121,41 @@ class Keeper:
             write_all(1, wire.encode(message))
 
 
-def _become(rank: Message, shared: Dict[str, str], ignored: List[int]) -> None:
-    """In a forked child: turn into the rank. Never returns."""
-    status = 126
-    command = [to_native(word) for word in rank["command"]]
-    try:
-        os.setsid()
-        processes.die_with_parent()
-        signal.set_wakeup_fd(-1)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
-        for ignore in ignored:
-            signal.signal(ignore, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        for target, fd in enumerate([os.open(os.devnull, os.O_RDONLY), *rank["pipes"]]):
-            os.dup2(fd, target)
-        env = {
-            to_native(name): to_native(value) for name, value in {**shared, **rank["env"]}.items()
-        }
-        os.execvpe(command[0], command, env)
-    except OSError as error:
-        status = 127 if isinstance(error, FileNotFoundError) else 126
-        os.write(2, os.fsencode(f"cannot run {command[0]}: {error.strerror}\n"))
-    finally:
-        os._exit(status)
+def _become(rank: Message, order: Message, pipes: Set[int]) -> Forked:
+    """In a forked child: take on all that belongs to the rank, except its program."""
+    os.setsid()
+    processes.die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(
+            number, signal.SIG_IGN if number in order.get("ignored", []) else signal.SIG_DFL
+        )
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    for target, fd in enumerate([nothing, *rank["pipes"]]):
+        os.dup2(fd, target)
+    for fd in (nothing, *pipes):
+        os.close(fd)
+    if rank.get("cpus"):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, rank["cpus"])
+    env = {
+        to_native(name): to_native(each) for name, each in {**order["env"], **rank["env"]}.items()
+    }
+    return Forked([to_native(word) for word in rank["command"]], env)
 
 
 def main() -> None:
-    Keeper().run()
+    try:
+        Keeper().run()
+    except Forked as rank:
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            os.execvpe(rank.command[0], rank.command, rank.env)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            os.write(2, os.fsencode(f"cannot run {rank.command[0]}: {reason}\n"))
+            os._exit(127 if isinstance(error, FileNotFoundError) else 126)
+    os._exit(0)

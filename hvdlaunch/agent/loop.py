@@ -18,9 +18,10 @@ class Loop:
         self._timers: List[Tuple[float, int, Callback]] = []
         self._order = itertools.count()
         self._on_signal: Dict[int, Callback] = {}
-        self._signals, wakeup = os.pipe()
-        os.set_blocking(wakeup, False)
-        signal.set_wakeup_fd(wakeup)
+        self._handlers: Dict[int, Any] = {}
+        self._signals, self._wakeup = os.pipe()
+        os.set_blocking(self._wakeup, False)
+        signal.set_wakeup_fd(self._wakeup)
         self.watch(self._signals, self._deliver_signals)
         self._running = True
 
@@ -38,7 +39,15 @@ class Loop:
 
     def on_signal(self, number: int, callback: Callback) -> None:
         self._on_signal[number] = callback
-        signal.signal(number, lambda *_: None)
+        self._handlers.setdefault(number, signal.signal(number, lambda *_: None))
+
+    def shed(self) -> None:
+        """In a forked child: give the signals back."""
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        os.close(self._signals)
+        os.close(self._wakeup)
 
     def stop(self) -> None:
         self._running = False

@@ -21,10 +21,30 @@ def limits(run_dir: str) -> Dict[str, Any]:
     return {
         "shm_bytes": _free_bytes("/dev/shm"),
         "disk_bytes": _free_bytes(existing),
+        "cores": cores(),
         "descriptors": hard if hard > 0 else None,
         "in_container": "HVDLAUNCH_GPUS_OUTSIDE" in os.environ
         or any(map(os.path.exists, _CONTAINER_FILES)),
     }
+
+
+def cores() -> List[List[int]]:
+    """The CPUs that we may use, with those that share a core together."""
+    found: Dict[int, List[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []:
+        siblings = cpu_list(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        found.setdefault(min(siblings, default=cpu), []).append(cpu)
+    return list(found.values())
+
+
+def cpu_list(path: str) -> List[int]:
+    """From a file that holds something like 0-3,8."""
+    try:
+        with open(path) as file:
+            spans = re.findall(r"(\d+)(?:-(\d+))?", file.read())
+    except OSError:
+        return []
+    return [cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)]
 
 
 def _free_bytes(path: str) -> Optional[int]:

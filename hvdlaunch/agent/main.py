@@ -13,7 +13,8 @@ from hvdlaunch.agent import children, facts, files, peers, processes
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.mpi import World
 from hvdlaunch.agent.outbox import Outbox
-from hvdlaunch.agent.ranks import KILL_SECONDS, Ranks
+from hvdlaunch.agent.preloader import Preloader
+from hvdlaunch.agent.ranks import KILL_SECONDS, Ranks, environment
 from hvdlaunch.errors import EXIT_UNAVAILABLE
 from hvdlaunch.wire import Message
 
@@ -55,6 +56,7 @@ class Agent:
         self._ranks: Optional[Ranks] = None
         self._greeter: Optional[peers.Greeter] = None
         self._world: Optional[World] = None
+        self._preloader = Preloader(self._loop)
         self._silent_beats = 0
         self._leaving = False
 
@@ -110,6 +112,8 @@ class Agent:
             self._outbox.send({"type": "reply", "result": self._greeter.port})
         elif kind == "stop greeting" and self._greeter:
             self._greeter.close()
+        elif kind == "preload":
+            self._preloader.prepare(message, environment(message))
         elif kind == "start":
             self._start(message)
         elif kind == "open world":
@@ -138,7 +142,7 @@ class Agent:
             for rank in order["ranks"]:
                 rank["env"] = {**world.lent[rank["rank"]], **rank["env"]}
         on_exit = world.mirror_exit if world else lambda rank, status: None
-        self._ranks = Ranks(self._loop, self._outbox, order, on_exit, self._on_end)
+        self._ranks = Ranks(self._loop, self._outbox, order, self._preloader, on_exit, self._on_end)
 
     def _close_world(self) -> None:
         if self._world:

@@ -7,7 +7,7 @@ import shutil
 import signal
 import sys
 import time
-from typing import Callable, Dict, List, Set, Tuple
+from typing import Callable, Dict, List, Optional, Set, Tuple
 
 from hvdlaunch import wire
 from hvdlaunch.agent import processes
@@ -16,6 +16,7 @@ from hvdlaunch.agent.children import BUNDLE, scratch_folder
 from hvdlaunch.agent.lines import Lines
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import Outbox
+from hvdlaunch.agent.preloader import Preloader
 from hvdlaunch.agent.rendezvous import Rendezvous
 from hvdlaunch.agent.reports import Reports
 from hvdlaunch.agent.spawner import Spawner
@@ -24,6 +25,10 @@ from hvdlaunch.wire import Message, from_native, to_native
 KILL_SECONDS = 2.0
 _STACK_CHARACTERS = 20000
 _READ_BYTES = 1 << 16
+# Whoever sets one of these has plans of their own for the CPUs.
+_CPU_VARIABLES = (
+    "OMP_NUM_THREADS TF_NUM_INTRAOP_THREADS OMP_PLACES KMP_AFFINITY HOROVOD_THREAD_AFFINITY".split()
+)
 
 
 class Ranks:
@@ -32,6 +37,7 @@ class Ranks:
         loop: Loop,
         outbox: Outbox,
         order: Message,
+        preloader: Preloader,
         on_exit: Callable[[int, int], None],
         on_end: Callable[[], None],
     ) -> None:
@@ -53,15 +59,38 @@ class Ranks:
         env.update(self.rendezvous.environment(), HVDLAUNCH_SOCKET=from_native(address))
 
         ranks = [{**rank, "pipes": self._open_pipes(rank["rank"])} for rank in order["ranks"]]
+        if any(environment({**order, "defaults": {}}).get(name) for name in _CPU_VARIABLES):
+            ranks = [{**rank, "cpus": None} for rank in ranks]
         spawn = {"ranks": ranks, "env": env, "scratch": from_native(self._scratch)}
         spawn["ignored"] = order["ignored"]
-        self._spawner = Spawner(loop, spawn, self._hear_keeper, self._end)
+        self._preloader = preloader
+        self._spawner: Optional[Spawner] = None
         self._dumpers: Dict[int, int] = {}  # each rank's process that can dump its stacks
         uuids = {rank["rank"]: rank["gpu"] for rank in ranks if rank["gpu"]}
         for_smi = {**os.environ, "PATH": to_native(env["PATH"])}
         self._pulse = Pulse(order["pulse_seconds"], uuids, for_smi, outbox.send)
+        # Until the ranks exist, the preloader's work is theirs, and so is its hanging.
+        self._pulse.pids.update(
+            dict.fromkeys(self._running, preloader.pid) if preloader.pid else {}
+        )
         self._pulse.start()
         self._tick()
+        preloader.when_settled(lambda: self._spawn(spawn))
+
+    def _spawn(self, order: Message) -> None:
+        preloader = self._preloader
+        self._spawner = Spawner(
+            self._loop, order, self._hear_keeper, self._end, preloader.fork_keeper
+        )
+        self._outbox.send(
+            {"type": "spawned", "preloaded": self._spawner.forked, "why": preloader.why}
+        )
+        for stream, said in preloader.said.items():
+            if said:
+                lines = said.rstrip(b"\n") + b"\n"
+                self._outbox.spool(
+                    {"type": "output", "rank": min(self._running), "stream": stream, "blob": lines}
+                )
 
     def abort(self) -> None:
         """No checkpoint: a rank that would answer SIGTERM with one is killed outright."""
@@ -103,7 +132,9 @@ class Ranks:
         self._spared |= ranks
 
     def _signal(self, ranks: Set[int], number: int) -> None:
-        if ranks:
+        if ranks and not self._spawner:
+            self._preloader.close()  # which starts them cold, only for them to get the signal
+        if ranks and self._spawner:
             self._spawner.signal(ranks, number)
 
     def _on_report(self, report: Message) -> None:

@@ -9,6 +9,7 @@ import hmac
 import os
 import re
 import socket
+import zlib
 from typing import Callable, Dict, List, Optional, Set, Tuple
 
 from hvdlaunch.agent.loop import Loop
@@ -54,7 +55,7 @@ class Rendezvous:
             self._drop(each)
 
     def on_value(self, message: Message) -> None:
-        value = message.get("blob")
+        value = zlib.decompress(message["blob"]) if "blob" in message else None
         if value is not None:
             self._cache.setdefault(message["scope"], {})[message["key"]] = value
         for client in self._getting.pop((message["scope"], message["key"]), []):
@@ -112,7 +113,8 @@ class Rendezvous:
         cached: Optional[bytes] = self._cache.get(scope, {}).get(key)
         if method == "PUT":
             self._cache.setdefault(scope, {})[key] = body
-            self._send({**message, "blob": body})
+            # Addresses are mostly zeros, and the launcher sends each list to every host.
+            self._send({**message, "blob": zlib.compress(body, 1)})
             self._respond(client, 200)
         elif method == "DELETE":
             self._deleting.setdefault((scope, key), []).append(client)

@@ -1,9 +1,10 @@
 """The agent's end of a keeper process."""
 
 import contextlib
+import functools
 import os
 import subprocess
-from typing import Callable, Iterable, List
+from typing import Callable, Iterable, List, Optional
 
 from hvdlaunch import wire
 from hvdlaunch.agent.children import module_command
@@ -21,7 +22,9 @@ class Spawner:
         order: Message,
         on_message: Callable[[Message], None],
         on_end: Callable[[int], None],
+        fork_keeper: Callable[[List[int]], Optional[int]] = lambda fds: None,
     ) -> None:
+        """Unless `fork_keeper` makes one and returns its pid, the keeper is a new process."""
         self._loop = loop
         self._on_message = on_message
         self._on_end = on_end
@@ -29,13 +32,18 @@ class Spawner:
         self._open = True
         pipes: List[int] = sorted({fd for rank in order["ranks"] for fd in rank["pipes"]})
         (keeper_in, self._orders), (self._news, keeper_out) = os.pipe(), os.pipe()
-        self._keeper = subprocess.Popen(
-            module_command("hvdlaunch.agent.keeper"),
-            stdin=keeper_in,
-            stdout=keeper_out,
-            pass_fds=pipes,
-            start_new_session=True,
-        )
+        pid = fork_keeper([keeper_in, keeper_out, *pipes])
+        self.forked = pid is not None
+        if pid is None:
+            self._wait: Callable[[], int] = subprocess.Popen(
+                module_command("hvdlaunch.agent.keeper"),
+                stdin=keeper_in,
+                stdout=keeper_out,
+                pass_fds=pipes,
+                start_new_session=True,
+            ).wait
+        else:
+            self._wait = functools.partial(_wait_for, pid)
         for fd in [keeper_in, keeper_out, *pipes]:
             os.close(fd)
         loop.watch(self._news, self._hear)
@@ -63,4 +71,11 @@ class Spawner:
             self._loop.forget(self._news)
             os.close(self._news)
             self.close()
-            self._on_end(self._keeper.wait())
+            self._on_end(self._wait())
+
+
+def _wait_for(pid: int) -> int:
+    try:
+        return os.waitpid(pid, 0)[1]
+    except ChildProcessError:
+        return 0

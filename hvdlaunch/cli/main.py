@@ -22,6 +22,7 @@ COMMANDS = {
     "stop": "Have a run save a checkpoint and stop.",
     "fetch": "Copy a run's results from its hosts.",
     "doctor": "Examine the hosts in depth.",
+    "bench": "Measure throughput and scaling efficiency.",
     "sbatch": "Write a Slurm job script, and submit it.",
     "setup": "Install TensorFlow and build Horovod.",
 }

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 
 from hvdlaunch.errors import UsageError
+from hvdlaunch.plan.cpus import share_cpus
 from hvdlaunch.plan.model import HostPlan, LaunchPlan, RankPlan
 from hvdlaunch.plan.placeholders import job_values, rank_values, variable
 from hvdlaunch.spec.model import JobSpec
@@ -61,18 +62,12 @@ def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
     }
     if host.interface:
         defaults["NCCL_SOCKET_IFNAME"] = "=" + host.interface
-    if host.spec.slurm:
-        share = str(_cpus_per_rank(host))
-        defaults |= {"OMP_NUM_THREADS": share, "TF_NUM_INTRAOP_THREADS": share}
+    if threads := share_cpus(host).threads:
+        defaults |= dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(threads))
     if plan.spec.controller == "mpi":  # NCCL carries the bulk. For the rest, plain TCP is safest.
         defaults |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader,tcp"}
         defaults["OMPI_MCA_btl_tcp_if_include"] = host.interface or ""
     return defaults
-
-
-def _cpus_per_rank(host: HostPlan) -> int:
-    assert host.spec.slurm
-    return max(1, host.spec.slurm.cpus // len(host.ranks))
 
 
 def host_environment(
@@ -113,7 +108,7 @@ def rank_environment(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[s
             "SLURM_PROCID": rank.rank,
             "SLURM_LOCALID": rank.local_rank,
             "SLURM_NTASKS": plan.size,
-            "SLURM_CPUS_PER_TASK": _cpus_per_rank(host),
+            "SLURM_CPUS_PER_TASK": max(1, host.spec.slurm.cpus // len(host.ranks)),
         }
     return {
         **{name: str(value) for name, value in slurm.items()},

@@ -12,7 +12,7 @@ import traceback
 from typing import Any, Iterator, Optional
 
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.runtime import auto, channel, watchdog
+from hvdlaunch.runtime import auto, channel, meter, watchdog
 from hvdlaunch.runtime.imports import after_import
 from hvdlaunch.wire import HOROVOD_THREAD, STACK_SIGNAL_OFFSET
 
@@ -138,6 +138,8 @@ def _report_training(owner: str, method: str, module: Any) -> None:
         if not reported:
             reported = True
             channel.report("training", rate=_rate_of(optimizer))
+            if os.environ.get("HVDLAUNCH_BENCH") and os.environ["HVDLAUNCH_RANK"] == "0":
+                meter.start(optimizer, float(os.environ["HVDLAUNCH_BENCH"]))
         return original(optimizer, *arguments, **keywords)
 
     # AutoGraph would try to rewrite the wrapper into a graph.

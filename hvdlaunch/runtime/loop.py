@@ -15,7 +15,7 @@ from hvdlaunch.runtime import channel, collectives, consensus, guards
 from hvdlaunch.runtime.checkpoint import Checkpoint
 from hvdlaunch.runtime.checkpoint_files import Snapshot
 from hvdlaunch.runtime.consensus import Verdict
-from hvdlaunch.runtime.job import init, say
+from hvdlaunch.runtime.job import init, say, setting
 from hvdlaunch.runtime.pace import Pace
 from hvdlaunch.runtime.sharding import Shard
 
@@ -50,12 +50,8 @@ class Loop:
         limit: Optional[int] = None,
     ) -> None:
         """`limit` caps the batches in an epoch."""
-        self._training, self._data, self._checkpoint, self._limit = (
-            training,
-            data,
-            checkpoint,
-            limit,
-        )
+        self._training, self._data, self._limit = training, data, limit
+        self._checkpoint = None if setting("bench") else checkpoint
         self.loss: Any = None
         """A script's loop leaves each batch's loss here."""
         self.verdict: Optional[Verdict] = None

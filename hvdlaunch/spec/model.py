@@ -121,6 +121,9 @@ class JobSpec:
         values.switch, None, "Show each rank only its own GPU.", default=False
     )
 
+    no_preload: bool = option(
+        values.switch, None, "Have each rank import TensorFlow by itself.", default=False
+    )
     batch_size: int | None = option(values.integer(1), "N", "Examples per rank and step.")
     accumulate: int | None = option(values.integer(1), "N", "Steps per update of the weights.")
     global_batch_size: int | None = option(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -11,14 +10,13 @@ from typing import Any
 
 from hvdlaunch.checks.ownership import Ownership
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.plan import environment
-from hvdlaunch.plan.commands import rank_commands
-from hvdlaunch.plan.model import HostPlan, LaunchPlan
+from hvdlaunch.plan.model import LaunchPlan
 from hvdlaunch.supervisor import hangs, store
 from hvdlaunch.supervisor.cluster import SIGNAL_STATUSES, Cluster
 from hvdlaunch.supervisor.console import Console
 from hvdlaunch.supervisor.events import Event
-from hvdlaunch.supervisor.monitor import Monitor, pulse_seconds
+from hvdlaunch.supervisor.monitor import Monitor
+from hvdlaunch.supervisor.orders import start_order
 from hvdlaunch.supervisor.output import RankOutput
 from hvdlaunch.supervisor.world import mpi_world
 from hvdlaunch.wire import Message
@@ -59,7 +57,7 @@ class Attempt:
         self._signal: Message | None = None
 
     def run(self) -> list[Event]:
-        orders = {host.name: self._start_order(host) for host in self._plan.hosts}
+        orders = {host.name: start_order(self._plan, host) for host in self._plan.hosts}
         with contextlib.ExitStack() as stack:
             if self._plan.spec.controller == "mpi":
                 stack.enter_context(mpi_world(self._cluster, self._plan, orders))
@@ -72,28 +70,6 @@ class Attempt:
         if self._signal:  # It may have come while a failure was being cleaned up: do not restart.
             self._cluster.post(self._signal)
         return self._events
-
-    def _start_order(self, host: HostPlan) -> Message:
-        plan = self._plan
-        ranks = [
-            {
-                "rank": rank.rank,
-                "command": command,
-                "gpu": rank.gpu and rank.gpu.uuid,
-                "env": environment.rank_environment(plan, host, rank),
-            }
-            for rank, command in rank_commands(plan, host)
-        ]
-        return {
-            "type": "start",
-            "ranks": ranks,
-            "pulse_seconds": pulse_seconds(plan),
-            "defaults": environment.host_defaults(plan, host),
-            # Slurm sends its warning to every process of a step. The agent acts on it for all.
-            "ignored": [int(signal.SIGUSR1)] if host.spec.slurm else [],
-            "unset": sorted(environment.OWNED | {"TF_CONFIG"}),
-            "env": environment.host_environment(plan, host, os.environ),
-        }
 
     def _handle(self, host: str, message: Message) -> None:
         kind = message["type"]
@@ -108,6 +84,8 @@ class Attempt:
         elif kind == "started":
             self._pids.add((message["rank"], message["pid"]))
             self._record(kind, host, message)
+        elif kind == "spawned":
+            self._on_spawned(self._record(kind, host, message))
         elif kind == "exit":
             self._on_exit(self._record(kind, host, message))
         elif kind == "pulse" and self.phase == "running":
@@ -132,6 +110,12 @@ class Attempt:
         if self._dumps is not None and self._hosts <= self._dumps.keys():
             dumps, self._dumps = dict(each for own in self._dumps.values() for each in own), None
             self._on_stacks(dumps)
+
+    def _on_spawned(self, event: Event) -> None:
+        why = event.detail["why"]
+        earlier = [each.detail["why"] for each in self._events[:-1] if each.kind == "spawned"]
+        if why and why not in earlier and not self._plan.run.attempt and self.phase == "running":
+            self._console.say(f"each rank imports TensorFlow by itself, which is slower: {why}")
 
     def _on_pulse(self, pulse: Message) -> None:
         for warning in self._monitor.on_pulse(pulse):

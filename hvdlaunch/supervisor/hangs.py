@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Collection, Iterable, Mapping
 
@@ -31,7 +32,8 @@ def named(plan: LaunchPlan, ranks: Iterable[int]) -> str:
 
 def main_stack(dump: str) -> list[str]:
     """The main thread's frames, innermost first. faulthandler lists that thread last."""
-    return [line.strip() for line in dump.strip().rpartition("\n\n")[2].splitlines()[1:]]
+    lines = (line.strip() for line in dump.strip().rpartition("\n\n")[2].splitlines()[1:])
+    return list(itertools.takewhile(lambda line: "/hvdlaunch/preload/" not in line, lines))
 
 
 def _abridged(frames: list[str]) -> list[str]:

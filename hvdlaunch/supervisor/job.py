@@ -26,6 +26,7 @@ from hvdlaunch.supervisor.console import Console
 from hvdlaunch.supervisor.control import Control
 from hvdlaunch.supervisor.diagnosis import diagnose
 from hvdlaunch.supervisor.events import Outcome
+from hvdlaunch.supervisor.orders import preload
 from hvdlaunch.supervisor.output import RankOutput, log_path
 from hvdlaunch.supervisor.rundir import RunDirectory
 from hvdlaunch.supervisor.staging import hosts_sharing_disk, stage_shards
@@ -116,6 +117,7 @@ class _Job:
         return plan, checksums
 
     def _stage(self, plan: LaunchPlan) -> dict[str, str]:
+        preload(self._cluster, plan)
         for warning in enforce(preflight(plan), plan.spec.skip_check):
             self._console.warn(warning)
         for line in summary(plan):

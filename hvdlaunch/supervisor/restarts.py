@@ -68,7 +68,7 @@ def refusal(spec: JobSpec, history: Sequence[Past]) -> str | None:
 
 def delay(history: Sequence[Past]) -> float:
     """A lost host's ranks must be dead before others write the same checkpoints."""
-    return max(2.0 ** _fruitless(history) - 1, FENCE_SECONDS if history[-1].lost else 0)
+    return max(3.0 * (_fruitless(history) - 1), FENCE_SECONDS if history[-1].lost else 0)
 
 
 def checkpoint_folder(history: Sequence[Past]) -> str | None:

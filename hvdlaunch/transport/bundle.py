@@ -14,7 +14,7 @@ import hvdlaunch
 TRAVELS = (
     *("__init__.py", "errors.py", "packages.py", "rates.py", "shards.py", "text.py", "wire.py"),
     *("checksums.py", "keras.py", "trainerfiles.py"),
-    *("agent", "example", "manifests", "runtime", "stack"),
+    *("agent", "example", "manifests", "preload", "runtime", "stack"),
 )
 """All of this must run on Python 3.6."""
 

@@ -83,6 +83,7 @@ def _gpu(state, index):
         "name": state.get("name", "NVIDIA A100-SXM4-40GB"),
         "memory.total": 40960,
         "driver_version": driver,
+        "pci.bus_id": f"00000000:{0xE0 + index:02X}:00.0",
         "utilization.gpu": state.get("use", 0),
         **({"compute_cap": state.get("capability", "8.0")} if driver >= "510" else {}),
     }

@@ -1,0 +1,46 @@
+"""`hvdlaunch bench`"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+
+from hvdlaunch.cli.flags import JobCommand, spec_from
+from hvdlaunch.spec import values
+from hvdlaunch.supervisor.bench import bench, verdict
+from hvdlaunch.supervisor.console import Console
+
+
+@click.command("bench", cls=JobCommand)
+@click.option(
+    "--seconds", metavar="N", default="10", help="Time each trial this long. [default: 10]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@click.argument("words", nargs=-1, metavar="[--] [COMMAND]...")
+def command(words: tuple[str, ...], seconds: str, as_json: bool, **flags: Any) -> None:
+    """Measure throughput on 1 rank, on 1 host and on all hosts.
+
+    COMMAND runs until its updates have been timed, and is then killed. With no COMMAND here or in
+    the spec, a synthetic model is trained.
+    """
+    duration = values.positive(values.Value(seconds, "--seconds"))
+    console = Console()
+    try:
+        trials = bench(spec_from(flags, words), duration, console)
+    finally:
+        console.flush()
+    efficiencies = [each.per_second / each.ranks / trials[0].per_second for each in trials]
+    rows = list(zip(trials, efficiencies, strict=True))
+    if as_json:
+        listed = [trial._asdict() | {"efficiency": efficiency} for trial, efficiency in rows]
+        click.echo(json.dumps({"format": 1, "trials": listed}))
+    else:
+        click.echo(f"HOSTS  RANKS  {trials[0].unit.upper() + '/S':>12}  EFFICIENCY")
+        for trial, efficiency in rows:
+            click.echo(
+                f"{trial.hosts:5}  {trial.ranks:5}  {trial.per_second:12,.1f}  {efficiency:10.0%}"
+            )
+    if advice := verdict(trials):
+        click.echo("warning: " + advice, err=True)

@@ -1,0 +1,55 @@
+"""In a forked rank: run the script as `python` would have."""
+
+import builtins
+import importlib.machinery
+import os
+import random
+import runpy
+import sys
+import types
+from typing import Dict, List
+
+from hvdlaunch.agent.keeper import Forked
+from hvdlaunch.agent.preloadable import split_command
+from hvdlaunch.runtime import hook
+
+
+def enter_path(words: List[str]) -> None:
+    """`words` are `FILE` or `-m MODULE`, with any arguments."""
+    by_module = words[0] == "-m"
+    sys.argv = ["-m", *words[2:]] if by_module else list(words)
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(
+            0, os.getcwd() if by_module else os.path.dirname(os.path.realpath(words[0]))
+        )
+
+
+def run(rank: Forked, initial: Dict[str, str]) -> None:
+    """`initial` is the environment before any import. What the imports changed in it stays."""
+    for name in initial.keys() - rank.env.keys():
+        os.environ.pop(name, None)
+    os.environ.update({name: each for name, each in rank.env.items() if each != initial.get(name)})
+    random.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+    words = split_command(rank.command)[1]
+    sys.argv = ["-m", *words[2:]] if words[0] == "-m" else words
+    vars(sys)["orig_argv"] = rank.command
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    hook.wake()
+    try:
+        if words[0] == "-m":
+            vars(runpy)["_run_module_as_main"](words[1])
+        else:
+            path = os.path.join(os.getcwd(), words[0]) if sys.hexversion >= 0x03090000 else words[0]
+            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
+    except Exception as error:
+        trace = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+    else:
+        return
+    sys.exit(1)
