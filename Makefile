@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo setup test test-cuda lint
+.PHONY: demo setup test test-cuda lint bench
 
 # On a GPU machine without a CUDA compiler, the demo and the tests make do with a CPU build.
 SETUP := $(BIN)/hvdlaunch setup || $(BIN)/hvdlaunch setup --cpu
@@ -24,6 +24,12 @@ test: .venv/installed-dev
 # Compile, link and load Horovod against a CUDA 12 toolkit. No GPU is needed; 15 GB of disk are.
 test-cuda: .venv/installed-dev
 	$(BIN)/pytest -m cuda $(ARGS)
+
+# Speed beside mpirun and horovodrun, on the tests' cluster. It needs root and a quiet machine.
+bench: .venv/installed-dev
+	tests/prepare.sh system
+	$(SETUP)
+	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -178,7 +178,9 @@ class _Scan:
         called = [node.func] if isinstance(node, ast.Call) else []
         for each in (*called, *getattr(node, "decorator_list", ())):
             name = _dotted(each)
-            harmless = _HARMLESS_CALL.fullmatch(name) and name.rpartition(".")[2] not in self._defined
+            harmless = (
+                _HARMLESS_CALL.fullmatch(name) and name.rpartition(".")[2] not in self._defined
+            )
             if not (isinstance(each, ast.Call) or harmless):
                 raise _Stop(f"{where} calls {name.lstrip('?.')}(), which could set a variable")
         if isinstance(node, (ast.Import, ast.ImportFrom)):

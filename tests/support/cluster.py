@@ -20,6 +20,10 @@ from tests.support.launching import TAG, Site, wait_until
 SUBNET = "10.213.0"
 HOME = "/mnt/home"
 _INTERFACES = ("eth0", "ens5", "enp3s0")
+_DOCKER = """ip link add docker0 type veth peer docker-peer
+ip address add 172.17.0.1/16 dev docker0
+ip link set docker0 up; ip link set docker-peer up
+"""
 _HOLD = ["bash", "-c", "echo up; read -r _"]
 
 
@@ -31,10 +35,14 @@ def _run(*command, **options):
 
 
 class Machine:
-    def __init__(self, name, number, folder):
+    def __init__(self, name, number, folder, awkward):
         self.name = name
         self.address = f"{SUBNET}.{number}"
-        self.interface = _INTERFACES[(number - 2) % len(_INTERFACES)]
+        self.interface = "eth0"
+        if awkward:
+            self.interface = (
+                "br0" if name == "head" else _INTERFACES[(number - 2) % len(_INTERFACES)]
+            )
         self.folder = folder / name
         self.disk = self.folder / "disk"
         self.home = self.disk / "home"
@@ -64,14 +72,18 @@ class Machine:
 
 
 class Cluster:
-    def __init__(self, folder, names=("a", "b", "c")):
+    def __init__(self, folder, names=("a", "b", "c"), awkward=True):
+        """Other launchers cannot cope with an awkward cluster."""
+        self._awkward = awkward
         if os.geteuid():
             needs.lacking("root, to make network namespaces")
         for name in ("sshd", "ssh", "ip", "nft", "tcsh", "unshare", "nsenter"):
             needs.program(name)
         self.folder = Path(folder)
-        self.head = Machine("head", 1, self.folder)
-        self.hosts = {name: Machine(name, n, self.folder) for n, name in enumerate(names, 2)}
+        self.head = Machine("head", 1, self.folder, awkward)
+        self.hosts = {
+            name: Machine(name, n, self.folder, awkward) for n, name in enumerate(names, 2)
+        }
         self.key = self.head.home / ".ssh" / "id_ed25519"
         self.authorized_keys = self.folder / "authorized_keys"
         self.host_key = self.folder / "host_key"
@@ -80,9 +92,11 @@ class Cluster:
             self.make_key(key)
         for machine in (self.head, *self.hosts.values()):
             self._furnish(machine)
+        bridge = self.head.interface
         self.head.shell(
-            f"ip link add br0 type bridge; ip address add {self.head.address}/24 dev br0\n"
-            "ip link set br0 up"
+            f"ip link add {bridge} type bridge\n"
+            f"ip address add {self.head.address}/24 dev {bridge}\n"
+            f"ip link set {bridge} up"
         )
         self.reset()
         for machine in self.hosts.values():
@@ -90,7 +104,7 @@ class Cluster:
         for machine in self.hosts.values():
             wait_until((machine.folder / "sshd.pid").exists, 20, "sshd")
         # `void` answers no ARP request. `silent` seems to exist, and every packet to it vanishes.
-        self.head.shell(f"ip neighbour add {SUBNET}.251 lladdr 02:00:00:00:00:01 dev br0")
+        self.head.shell(f"ip neighbour add {SUBNET}.251 lladdr 02:00:00:00:00:01 dev {bridge}")
 
     def __getitem__(self, name):
         return self.hosts[name]
@@ -124,7 +138,8 @@ class Cluster:
 
     def _furnish(self, machine):
         others = [each for each in (self.head, *self.hosts.values()) if each is not machine]
-        hosts = ["127.0.0.1 localhost", f"127.0.1.1 {machine.name}"]
+        own = "127.0.1.1" if self._awkward else machine.address
+        hosts = ["127.0.0.1 localhost", f"{own} {machine.name}"]
         hosts += [f"{each.address} {each.name}" for each in others]
         hosts += [f"{SUBNET}.250 void", f"{SUBNET}.251 silent"]
         accounts = [f"root:*:0:0::{HOME}:/bin/bash", f"csh:*:0:0::{HOME}:{needs.program('tcsh')}"]
@@ -144,7 +159,7 @@ class Cluster:
         self.head.shell(
             f"ip link add to-{machine.name} type veth "
             f"peer {machine.interface} netns {machine.pid}\n"
-            f"ip link set to-{machine.name} master br0 up"
+            f"ip link set to-{machine.name} master {self.head.interface} up"
         )
         (machine.folder / "banner").write_text("Authorised use only.\n")
         settings = {
@@ -163,9 +178,7 @@ class Cluster:
         machine.shell(
             f"ip address add {machine.address}/24 dev {machine.interface}\n"
             f"ip link set {machine.interface} up\n"
-            "ip link add docker0 type veth peer docker-peer\n"
-            "ip address add 172.17.0.1/16 dev docker0\n"
-            "ip link set docker0 up; ip link set docker-peer up\n"
+            f"{_DOCKER * self._awkward}"
             "mkdir -p /run/sshd\n"
             f"{needs.program('sshd')} -f {quote(str(config))} -E {quote(str(config))}.log"
         )

@@ -36,6 +36,7 @@ def _restore_keras_2_names() -> None:
     """What Horovod, and scripts after its examples, expect of variables and optimizers."""
     optimizers = tf.keras.optimizers
     tf.keras.Variable.ref = lambda variable: variable._value.ref()
+    tf.keras.Variable._as_graph_element = lambda variable: variable._value._as_graph_element()
     optimizers.Optimizer.lr = property(lambda optimizer: optimizer.learning_rate)
     for kind in (optimizers.Optimizer, optimizers.LossScaleOptimizer):
         kind.variables = property(
