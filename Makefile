@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A plain path, since setuptools' import hook would add 30 ms to every start of Python.
+INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=compat --editable
 
 .PHONY: demo setup test test-cuda lint bench
 
@@ -17,6 +19,7 @@ setup: .venv/installed
 test: .venv/installed-dev
 	tests/prepare.sh system
 	$(MAKE) lint
+	$(BIN)/python -m compileall -q hvdlaunch
 	$(SETUP)
 	tests/prepare.sh environments
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
@@ -29,6 +32,7 @@ test-cuda: .venv/installed-dev
 bench: .venv/installed-dev
 	tests/prepare.sh system
 	$(SETUP)
+	$(BIN)/python -m compileall -q hvdlaunch
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 lint: .venv/installed-dev
@@ -40,9 +44,9 @@ lint: .venv/installed-dev
 .venv/installed: setup.cfg
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit("hvdlaunch needs Python 3.10 or later: run make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) .
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@

@@ -1,10 +1,11 @@
 """The checksum by which the launcher and the hosts compare files."""
 
-import hashlib
 from typing import Optional
 
 
 def checksum(path: str) -> Optional[str]:
+    import hashlib
+
     digest = hashlib.sha256()
     try:
         with open(path, "rb") as file:

@@ -62,6 +62,9 @@ def boot(marker: str, digest: str, text: bool) -> None:
         receive(folder)
     sys.dont_write_bytecode = False
     sys.path.insert(0, folder)
+    import gc
+
+    gc.set_threshold(20000)
     from hvdlaunch.agent.main import main
 
     sys.path.remove(folder)

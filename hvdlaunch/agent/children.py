@@ -2,11 +2,8 @@
 
 import json
 import os
-import re
 import signal
-import subprocess
 import sys
-import tempfile
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import hvdlaunch
@@ -17,12 +14,9 @@ from hvdlaunch.text import ending
 BUNDLE = os.path.dirname(hvdlaunch.__path__[0])
 
 
-def scratch_folder() -> str:
-    """A private folder for sockets, whose paths a scheduler's TMPDIR can make too long."""
-    base = tempfile.gettempdir()
-    return tempfile.mkdtemp(
-        prefix="hvdlaunch-", dir=base if re.fullmatch(r"[\w/.-]{1,50}", base) else "/tmp"
-    )
+def is_program(name: str, path: str) -> bool:
+    places = [name] if "/" in name else (os.path.join(each, name) for each in path.split(":"))
+    return any(os.access(each, os.X_OK) and os.path.isfile(each) for each in places)
 
 
 def module_command(module: str) -> List[str]:
@@ -38,6 +32,8 @@ def run(
 
     subprocess.run would wait for the kill to take effect, which inside a hung driver is never.
     """
+    import subprocess
+
     pipe = subprocess.PIPE
     child = subprocess.Popen(
         command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=env, start_new_session=True

@@ -1,13 +1,12 @@
 """Gather the fields of `HostFacts`. Nothing here imports TensorFlow."""
 
 import os
-import shutil
 import sys
 from typing import Any, Dict, Optional
 
 from hvdlaunch import packages
 from hvdlaunch.agent import machine, scripts
-from hvdlaunch.agent.children import BUNDLE
+from hvdlaunch.agent.children import BUNDLE, is_program
 from hvdlaunch.agent.gpus import find_gpus
 from hvdlaunch.agent.interfaces import list_interfaces, network_id
 from hvdlaunch.agent.mpifacts import find_mpi
@@ -43,8 +42,8 @@ def gather(request: Message) -> Dict[str, Any]:
         "packages": python["packages"],
         "network_id": network_id(),
         "interfaces": list_interfaces(),
-        "program_found": not program or bool(shutil.which(program, path=path)),
-        "script_checksum": (checksum(script) or "")[:12] or None,
+        "program_found": not program or is_program(program, path),
+        "script_checksum": (script and (checksum(script) or "")[:12]) or None,
         "file_sizes": {name: _size(to_native(name)) for name in request["files"]},
         **machine.limits(to_native(request["run_dir"])),
         **(find_gpus(env) if request["gpus"] else {"gpus": []}),

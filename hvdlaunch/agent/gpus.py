@@ -4,11 +4,10 @@ import contextlib
 import glob
 import os
 import re
-import shutil
 import threading
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
-from hvdlaunch.agent.children import run
+from hvdlaunch.agent.children import is_program, run
 from hvdlaunch.agent.machine import cpu_list
 
 DEADLINE_SECONDS = 10
@@ -31,7 +30,7 @@ def find_gpus(env: Dict[str, str]) -> Dict[str, Any]:
         "visible_devices": env.get("CUDA_VISIBLE_DEVICES"),
         "granted_devices": os.environ.get("HVDLAUNCH_GRANTED_GPUS"),
         "nvidia_hardware": _on_pci_bus() or os.environ.get("HVDLAUNCH_GPUS_OUTSIDE", "0") != "0",
-        "has_nvidia_smi": bool(shutil.which("nvidia-smi", path=env.get("PATH"))),
+        "has_nvidia_smi": is_program("nvidia-smi", env.get("PATH", os.defpath)),
     }
     if not facts["has_nvidia_smi"]:
         return facts

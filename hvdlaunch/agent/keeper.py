@@ -5,16 +5,18 @@ closes, because the agent has died, it kills every descendant. The agent does as
 """
 
 import contextlib
+import gc
 import os
 import resource
-import shutil
 import signal
+import warnings  # noqa: F401 - or os.execvpe would import it in every rank
 from typing import Dict, List, Optional, Set
 
 from hvdlaunch import wire
 from hvdlaunch.agent import processes
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import write_all
+from hvdlaunch.agent.scratch import remove_scratch
 from hvdlaunch.wire import Message, to_native
 
 _LEFTOVER_SECONDS = 0.3  # for a `tee` to write the last of a finished rank's output
@@ -62,7 +64,7 @@ class Keeper:
         for pid in self._ranks:
             processes.send_signal(-pid, signal.SIGKILL)
         processes.kill_descendants(0 if self._ranks or self._signalled else _LEFTOVER_SECONDS)
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        remove_scratch(self._scratch)
 
     def _read(self) -> None:
         data = os.read(0, 1 << 16)
@@ -85,11 +87,16 @@ class Keeper:
         pipes = {fd for rank in order["ranks"] for fd in rank["pipes"]}
         # Held back until a child has shed our handler, so that it cannot swallow one.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        shared = _native(order["env"])  # here, since work in a child copies pages
         for rank in order["ranks"]:
+            forked = Forked(
+                list(map(to_native, rank["command"])), {**shared, **_native(rank["env"])}
+            )
             pid = os.fork()
             if not pid:
                 self._loop.shed()
-                raise _become(rank, order, pipes)
+                _become(rank, order.get("ignored", []), pipes)
+                raise forked
             self._ranks[pid] = rank["rank"]
             self._tell({"type": "started", "rank": rank["rank"], "pid": pid})
         for fd in pipes:
@@ -121,16 +128,18 @@ class Keeper:
             write_all(1, wire.encode(message))
 
 
-def _become(rank: Message, order: Message, pipes: Set[int]) -> Forked:
+def _native(env: Dict[str, str]) -> Dict[str, str]:
+    return {to_native(name): to_native(value) for name, value in env.items()}
+
+
+def _become(rank: Message, ignored: List[int], pipes: Set[int]) -> None:
     """In a forked child: take on all that belongs to the rank, except its program."""
     os.setsid()
     processes.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(
-            number, signal.SIG_IGN if number in order.get("ignored", []) else signal.SIG_DFL
-        )
+        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     nothing = os.open(os.devnull, os.O_RDONLY)
     for target, fd in enumerate([nothing, *rank["pipes"]]):
@@ -140,22 +149,44 @@ def _become(rank: Message, order: Message, pipes: Set[int]) -> Forked:
     if rank.get("cpus"):
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, rank["cpus"])
-    env = {
-        to_native(name): to_native(each) for name, each in {**order["env"], **rank["env"]}.items()
-    }
-    return Forked([to_native(word) for word in rank["command"]], env)
 
 
-def main() -> None:
+def keep(fds: List[int], renumbered: Optional[Dict[int, int]] = None) -> Forked:
+    """Be a keeper, with this input, output and pipes. Returns only in the ranks that it forks."""
+    status = 1
     try:
-        Keeper().run()
+        os.setsid()
+        for target, fd in enumerate(fds[:2]):
+            os.dup2(fd, target)
+            os.close(fd)
+        Keeper(renumbered).run()
+        status = 0
     except Forked as rank:
+        return rank
+    except BaseException as error:
+        os.write(2, os.fsencode(f"the keeper failed: {error!r}\n"))
+    os._exit(status)
+
+
+def fork(fds: List[int]) -> int:
+    """Start a keeper whose ranks are new programs. A new Python would take 60 ms longer."""
+    pid = os.fork()
+    if pid:
+        return pid
+    status = 126
+    try:
+        gc.disable()  # The agent's objects must not close descriptors that are no longer theirs.
+        signal.set_wakeup_fd(-1)
+        for fd in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, *fds}:
+            with contextlib.suppress(OSError):
+                os.close(fd)
+        rank = keep(fds)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
             signal.signal(number, signal.SIG_DFL)
         try:
             os.execvpe(rank.command[0], rank.command, rank.env)
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", error)
-            os.write(2, os.fsencode(f"cannot run {rank.command[0]}: {reason}\n"))
-            os._exit(127 if isinstance(error, FileNotFoundError) else 126)
-    os._exit(0)
+        except OSError as error:
+            status = 127 if isinstance(error, FileNotFoundError) else 126
+            os.write(2, os.fsencode(f"cannot run {rank.command[0]}: {error.strerror}\n"))
+    finally:
+        os._exit(status)

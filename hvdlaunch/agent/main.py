@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from typing import Any, Callable, Dict, Optional
 
 from hvdlaunch import trainerfiles, wire
@@ -20,6 +19,12 @@ from hvdlaunch.wire import Message
 
 _SHARDING_SECONDS = 3600
 _spare_descendants = threading.Event()
+
+
+def _traceback() -> str:
+    import traceback
+
+    return traceback.format_exc()
 
 
 def _shard(request: Message) -> Any:
@@ -153,7 +158,7 @@ class Agent:
         try:
             reply = children.reply_to(_QUESTIONS[question["type"]], question)
         except Exception:
-            failure = "the agent failed:\n" + traceback.format_exc()
+            failure = "the agent failed:\n" + _traceback()
             reply = {"error": failure, "fix": None, "status": EXIT_UNAVAILABLE}
         self._outbox.send({"type": "reply", **reply})
 
@@ -166,7 +171,7 @@ def main(text: bool) -> None:
     except OSError as error:
         os.write(2, os.fsencode(f"{error}\n"))
     except Exception:
-        traceback.print_exc()
+        os.write(2, os.fsencode(_traceback()))
     finally:
         if not _spare_descendants.is_set():
             processes.kill_descendants()

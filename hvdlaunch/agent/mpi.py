@@ -8,15 +8,14 @@ believes that it logs in to the other hosts, but its `rsh` only asks their agent
 import contextlib
 import os
 import shlex
-import shutil
 import socket
-import tempfile
 from typing import Callable, Dict, List
 
 from hvdlaunch import wire
-from hvdlaunch.agent.children import module_command, scratch_folder
+from hvdlaunch.agent.children import module_command
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.ranks import environment
+from hvdlaunch.agent.scratch import remove_scratch, scratch_folder
 from hvdlaunch.agent.spawner import Spawner
 from hvdlaunch.wire import Message, from_native
 
@@ -45,7 +44,8 @@ class World:
 
     def run_helper(self, command: List[str]) -> None:
         """Start mpirun or orted, which must outlive this host's ranks for the other hosts' sake."""
-        log = tempfile.TemporaryFile()  # noqa: SIM115 - closed when the helper ends
+        path = os.path.join(self._folder, f"log-{len(self._helpers)}")
+        log = open(path, "w+b")  # noqa: SIM115 - closed when the helper ends
         pipe = os.dup(log.fileno())
 
         def on_message(message: Message) -> None:
@@ -67,7 +67,7 @@ class World:
         for each in [self._listener, *self._callers]:
             self._loop.forget(each)
             each.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        remove_scratch(self._folder)
 
     def _accept(self) -> None:
         caller = self._listener.accept()[0]

@@ -6,8 +6,7 @@ import functools
 import json
 import os
 import socket
-import subprocess
-from typing import Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional
 
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.wire import Message, to_native
@@ -31,7 +30,7 @@ class Preloader:
         self.said = {1: b"", 2: b""}
         """What the imports printed."""
         self._loop = loop
-        self._process: Optional[subprocess.Popen[bytes]] = None
+        self._process: Any = None
         self._wanted: Optional[Message] = None
         self._waiting: List[Callable[[], None]] = []
         self._streams: Dict[int, int] = {}
@@ -87,8 +86,6 @@ class Preloader:
     def close(self) -> None:
         if self._process:
             self._process.kill()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
             self._loop.forget(self._line)
             self._line.close()
         for fd in list(self._streams):
@@ -97,6 +94,8 @@ class Preloader:
         self._settle()
 
     def _start(self, interpreter: List[str], request: Message, env: Dict[str, str]) -> None:
+        import subprocess
+
         self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._line.settimeout(10)
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()

@@ -12,9 +12,12 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+_LIBC = ctypes.CDLL(None)
+
+
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+        _LIBC.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def adopt_orphans() -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import shutil
 import signal
 import sys
 import time
@@ -12,13 +11,14 @@ from typing import Callable, Dict, List, Optional, Set, Tuple
 from hvdlaunch import wire
 from hvdlaunch.agent import processes
 from hvdlaunch.agent.activity import Pulse
-from hvdlaunch.agent.children import BUNDLE, scratch_folder
+from hvdlaunch.agent.children import BUNDLE
 from hvdlaunch.agent.lines import Lines
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import Outbox
 from hvdlaunch.agent.preloader import Preloader
 from hvdlaunch.agent.rendezvous import Rendezvous
 from hvdlaunch.agent.reports import Reports
+from hvdlaunch.agent.scratch import remove_scratch, scratch_folder
 from hvdlaunch.agent.spawner import Spawner
 from hvdlaunch.wire import Message, from_native, to_native
 
@@ -83,7 +83,7 @@ class Ranks:
             self._loop, order, self._hear_keeper, self._end, preloader.fork_keeper
         )
         self._outbox.send(
-            {"type": "spawned", "preloaded": self._spawner.forked, "why": preloader.why}
+            {"type": "spawned", "preloaded": self._spawner.preloaded, "why": preloader.why}
         )
         for stream, said in preloader.said.items():
             if said:
@@ -175,7 +175,7 @@ class Ranks:
                 self._close_stream(fd)
         self._reports.close()
         self.rendezvous.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        remove_scratch(self._scratch)
         self._outbox.spool({"type": "ended"})
         self._on_end()
 

@@ -5,7 +5,6 @@ Horovod pastes its address variable into URLs unchecked, so a token can ride in 
 """
 
 import contextlib
-import hmac
 import os
 import re
 import socket
@@ -94,6 +93,8 @@ class Rendezvous:
             self._parse(client, bytes(received[: end + 2]), received)
 
     def _parse(self, client: socket.socket, head: bytes, received: bytearray) -> None:
+        import hmac
+
         request, declared = _REQUEST.match(head), _LENGTH.search(head)
         length = int(declared[1]) if declared else 0
         if not request or not hmac.compare_digest(request[2], self._token.encode()):

@@ -1,13 +1,11 @@
 """The agent's end of a keeper process."""
 
 import contextlib
-import functools
 import os
-import subprocess
 from typing import Callable, Iterable, List, Optional
 
 from hvdlaunch import wire
-from hvdlaunch.agent.children import module_command
+from hvdlaunch.agent import keeper
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import write_all
 from hvdlaunch.wire import Message
@@ -24,7 +22,7 @@ class Spawner:
         on_end: Callable[[int], None],
         fork_keeper: Callable[[List[int]], Optional[int]] = lambda fds: None,
     ) -> None:
-        """Unless `fork_keeper` makes one and returns its pid, the keeper is a new process."""
+        """Unless `fork_keeper` makes one and returns its pid, the agent forks one."""
         self._loop = loop
         self._on_message = on_message
         self._on_end = on_end
@@ -32,18 +30,10 @@ class Spawner:
         self._open = True
         pipes: List[int] = sorted({fd for rank in order["ranks"] for fd in rank["pipes"]})
         (keeper_in, self._orders), (self._news, keeper_out) = os.pipe(), os.pipe()
-        pid = fork_keeper([keeper_in, keeper_out, *pipes])
-        self.forked = pid is not None
-        if pid is None:
-            self._wait: Callable[[], int] = subprocess.Popen(
-                module_command("hvdlaunch.agent.keeper"),
-                stdin=keeper_in,
-                stdout=keeper_out,
-                pass_fds=pipes,
-                start_new_session=True,
-            ).wait
-        else:
-            self._wait = functools.partial(_wait_for, pid)
+        fds = [keeper_in, keeper_out, *pipes]
+        preloaded = fork_keeper(fds)
+        self.preloaded = preloaded is not None
+        self._keeper = preloaded or keeper.fork(fds)
         for fd in [keeper_in, keeper_out, *pipes]:
             os.close(fd)
         loop.watch(self._news, self._hear)
@@ -71,7 +61,7 @@ class Spawner:
             self._loop.forget(self._news)
             os.close(self._news)
             self.close()
-            self._on_end(self._wait())
+            self._on_end(_wait_for(self._keeper))
 
 
 def _wait_for(pid: int) -> int:

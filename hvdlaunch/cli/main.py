@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import os
@@ -59,6 +60,7 @@ def program() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # A tenth of the start would go to walking over imported modules.
     _occupy_standard_streams()
     try:
         status = program.main(prog_name="hvdlaunch", standalone_mode=False)
@@ -72,6 +74,7 @@ def main() -> None:
         status = error.exit_code
     except click.Abort:
         status = EXIT_INTERRUPTED
+    gc.freeze()  # and as much again at the exit
     sys.exit(status or 0)
 
 

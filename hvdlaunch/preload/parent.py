@@ -8,10 +8,10 @@ import signal
 import socket
 import sys
 import threading
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, List, Optional, Tuple
 
 from hvdlaunch.agent import processes
-from hvdlaunch.agent.keeper import Forked, Keeper
+from hvdlaunch.agent.keeper import keep
 from hvdlaunch.agent.preloader import DESCRIPTORS_AT_ONCE, MESSAGE_BYTES
 from hvdlaunch.preload import script
 from hvdlaunch.runtime import devices
@@ -35,7 +35,7 @@ def main() -> None:
             break
         if _fork_orphan(agent):
             agent.close()
-            script.run(_keep(fds), initial)
+            script.run(keep([fd for _, fd in fds], dict(fds)), initial)
             return
         for _, fd in fds:
             os.close(fd)
@@ -113,17 +113,3 @@ def _fork_orphan(agent: socket.socket) -> bool:
     os.close(ours)
     os.close(theirs)
     return True
-
-
-def _keep(fds: List[Tuple[int, int]]) -> Forked:
-    """Be a keeper. Returns only in the ranks that it forks."""
-    os.setsid()
-    for target, (_, fd) in enumerate(fds[:2]):
-        os.dup2(fd, target)
-        os.close(fd)
-    renumbered: Dict[int, int] = dict(fds[2:])
-    try:
-        Keeper(renumbered).run()
-    except Forked as forked:
-        return forked
-    os._exit(0)

@@ -29,25 +29,32 @@ def _own_scope() -> Iterator[None]:
             yield
 
 
-def mean(tensor: Any, name: str, half: bool = False, among: Any = ALL) -> Any:
-    """The mean over the ranks. With `half` it travels as float16."""
-    size = size_of(among)
+def means(tensors: Sequence[Any], name: str, half: bool = False, among: Any = ALL) -> List[Any]:
+    """The means over the ranks, of tensors of one type. With `half` they travel as float16."""
+    size, dtype = size_of(among), tensors[0].dtype
     if size == 1:
-        return tensor
-    sent = tf.float16 if half else tf.float32 if tensor.dtype == tf.bfloat16 else tensor.dtype
+        return list(tensors)
+    sent = tf.float16 if half else tf.float32 if dtype == tf.bfloat16 else dtype
     # Horovod's factor is a float32 that would be applied in the type that was sent.
     fused = sent == tf.float32
+    options = {
+        "name": name,
+        "op": hvd.Sum,
+        "postscale_factor": 1 / size if fused else 1.0,
+        "ignore_name_scope": True,
+        "process_set": among,
+    }
     with _own_scope():
-        total = mpi_ops._allreduce(
-            tf.cast(tensor, sent),
-            name=name,
-            op=hvd.Sum,
-            postscale_factor=1 / size if fused else 1.0,
-            ignore_name_scope=True,
-            process_set=among,
-        )
-    total = tf.cast(total, tensor.dtype)
-    return total if fused else total / size
+        cast = [tf.cast(tensor, sent) for tensor in tensors]
+        if len(cast) == 1:
+            totals = [mpi_ops._allreduce(cast[0], **options)]
+        else:
+            totals = mpi_ops._grouped_allreduce(cast, **options)
+    return [tf.cast(total, dtype) if fused else tf.cast(total, dtype) / size for total in totals]
+
+
+def mean(tensor: Any, name: str, among: Any = ALL) -> Any:
+    return means([tensor], name, among=among)[0]
 
 
 def concatenated(tensor: Any, name: str, among: Any = ALL) -> Any:

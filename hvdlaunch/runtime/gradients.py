@@ -13,29 +13,10 @@ from typing import Any, Callable, DefaultDict, Dict, Iterator, List, Optional, S
 import tensorflow as tf
 
 from hvdlaunch.runtime import collectives
+from hvdlaunch.runtime.exchange import Exchange
 from hvdlaunch.runtime.generation import KERAS_3, raw
 
 _numbers: DefaultDict[int, Iterator[int]] = collections.defaultdict(itertools.count)
-
-
-class Exchange:
-    """How gradients travel, and between which ranks."""
-
-    def __init__(self, half: bool = False, among: Any = collectives.ALL) -> None:
-        self.among = among
-        self._half = half
-
-    @property
-    def size(self) -> int:
-        return collectives.size_of(self.among)
-
-    def reduce(self, gradient: Any, weight: Any, name: str) -> Any:
-        if not isinstance(gradient, tf.IndexedSlices):
-            return collectives.mean(gradient, name, self._half, self.among)
-        values = collectives.concatenated(gradient.values, name + "_values", self.among)
-        indices = collectives.concatenated(gradient.indices, name + "_indices", self.among)
-        with tf.control_dependencies([indices]):
-            return tf.IndexedSlices(values / self.size, indices, gradient.dense_shape)
 
 
 class _Group:
@@ -175,10 +156,7 @@ class Reducer:
     def _update(
         self, group: _Group, gradients: List[Any], weights: List[Any], missing: List[bool]
     ) -> None:
-        reduced = [
-            self._exchange.reduce(gradient, weight, f"{group.name}_gradient{place}")
-            for place, (gradient, weight) in enumerate(zip(gradients, weights))
-        ]
+        reduced = self._exchange.reduce(gradients, weights, f"{group.name}_gradient")
         share = collectives.mean(
             group.present / self._accumulate, f"{group.name}_present", among=self._exchange.among
         )

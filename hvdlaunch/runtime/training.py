@@ -8,7 +8,8 @@ import tensorflow as tf
 from hvdlaunch.runtime import channel, collectives, variables
 from hvdlaunch.runtime.checkpoint import Checkpoint
 from hvdlaunch.runtime.checkpoint_files import Snapshot
-from hvdlaunch.runtime.gradients import Exchange, Reducer, build
+from hvdlaunch.runtime.exchange import Exchange
+from hvdlaunch.runtime.gradients import Reducer, build
 from hvdlaunch.runtime.job import JobError, ScriptError, init
 from hvdlaunch.runtime.learning_rate import Rate
 from hvdlaunch.runtime.loop import Epoch, Loop

@@ -18,6 +18,17 @@ from hvdlaunch.transport.sshconfig import Route
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
+class _Prompt(socket.socket):
+    """Acknowledges at once. Otherwise sshd holds back small replies for 40 ms each."""
+
+    def recv(self, size: int, flags: int = 0) -> bytes:
+        data = super().recv(size, flags)
+        if hasattr(socket, "TCP_QUICKACK"):
+            with contextlib.suppress(OSError):
+                self.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        return data
+
+
 class FabricPipe(Pipe):
     def __init__(self, connection: fabric.Connection, channel: paramiko.Channel) -> None:
         self._connection = connection
@@ -55,9 +66,10 @@ class FabricPipe(Pipe):
         return b""
 
 
-def open_fabric(route: Route, deadline: float) -> Pipe | None:
+def open_fabric(route: Route, opened: socket.socket, deadline: float) -> Pipe | None:
     """None if Paramiko fails in any way. The system's ssh then has the last word."""
     seconds = max(0.1, deadline - time.monotonic())
+    line = _Prompt(fileno=opened.detach())
     connection = fabric.Connection(
         route.address,
         user=route.user,
@@ -80,11 +92,13 @@ def open_fabric(route: Route, deadline: float) -> Pipe | None:
             with contextlib.suppress(paramiko.pkey.UnknownKeyType):
                 key = paramiko.PKey.from_type_string(kind, base64.b64decode(blob))
                 connection.client.get_host_keys().add(name, kind, key)
+        connection.connect_kwargs["sock"] = line
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.open()
-        connection.transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         channel = connection.transport.open_session(timeout=seconds)
         channel.exec_command(SHELL)
     except Exception:  # Paramiko's failures share no base class.
         connection.client.close()
+        line.close()
         return None
     return FabricPipe(connection, channel)

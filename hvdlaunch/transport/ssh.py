@@ -7,6 +7,7 @@ import os
 import random
 import re
 import shlex
+import socket
 import time
 from collections.abc import Iterator
 
@@ -14,7 +15,7 @@ from hvdlaunch.errors import HostError
 from hvdlaunch.spec.model import HostSpec
 from hvdlaunch.transport.bootstrap import NoShell, quoted_lines
 from hvdlaunch.transport.pipe import SHELL, Pipe, ProcessPipe
-from hvdlaunch.transport.sshconfig import direct_route, resolve, ssh_options
+from hvdlaunch.transport.sshconfig import Route, direct_route, resolve, ssh_options
 
 _OPTIONS = (
     "BatchMode=yes",
@@ -58,10 +59,7 @@ class Ssh:
         settings = resolve(self._host, max(0.1, deadline - time.monotonic()))
         # A launcher that was sent to a head has no libraries.
         if importlib.util.find_spec("fabric") and (route := direct_route(settings)):
-            from hvdlaunch.transport.fabricpipe import open_fabric
-
-            if pipe := open_fabric(route, deadline):
-                yield pipe
+            yield from self._fabric(route, deadline)
         for attempt in range(8):
             if time.monotonic() >= deadline:
                 return
@@ -90,6 +88,17 @@ class Ssh:
                 "raise --connect-timeout",
             )
         return HostError(f"the login failed{quoted_lines(words)}", f"make `{ssh} true` work")
+
+    def _fabric(self, route: Route, deadline: float) -> Iterator[Pipe]:
+        try:  # first, so that sshd gets ready while Fabric is imported
+            seconds = max(0.1, deadline - time.monotonic())
+            line = socket.create_connection((route.address, route.port), seconds)
+        except (OSError, UnicodeError):
+            return
+        from hvdlaunch.transport.fabricpipe import open_fabric
+
+        if pipe := open_fabric(route, line, deadline):
+            yield pipe
 
     def _system_ssh(self) -> Pipe:
         # BatchMode does not reach the ssh that a ProxyJump starts, so shut off its dialogs too.

@@ -5,13 +5,14 @@ Keras 3 calls none of the methods in which Horovod reduces. This uses the librar
 
 import functools
 import sys
-from typing import Any, Dict, Optional, Set
+from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
+from hvdlaunch.runtime.exchange import Exchange
 from hvdlaunch.runtime.generation import KERAS_3, raw
-from hvdlaunch.runtime.gradients import Exchange, Reducer
+from hvdlaunch.runtime.gradients import Reducer
 from hvdlaunch.runtime.job import ScriptError, setting
 from hvdlaunch.runtime.stock.core import reduced_by_a_tape
 
@@ -37,32 +38,41 @@ class _Stock(Exchange):
         super().__init__(among=process_set)
         self.passes = backward_passes_per_step
         self.local: Set[int] = set()
-        self._devices = {False: device_dense, True: device_sparse}
+        self.dense_device, self.sparse_device = device_dense, device_sparse
         self._compression, self._densify = compression, sparse_as_dense
         self._predivide, self._sums = gradient_predivide_factor, op == hvd.Sum
         self._scale_local = scale_local_gradients
         self._aggregation = 1 if average_aggregated_gradients else backward_passes_per_step
-        self._seen: Set[bool] = set()
 
-    def reduce(self, gradient: Any, weight: Any, name: str) -> Any:
-        self._refuse_second_reduction(weight)
-        if id(raw(weight)) in self.local:
-            return _times(gradient, self._aggregation / (self.size if self._scale_local else 1))
-        if self._densify:
-            gradient = tf.convert_to_tensor(gradient)
-        sparse = isinstance(gradient, tf.IndexedSlices)
-        with tf.device(self._devices[sparse]):
-            gradient = _times(gradient, 1 / self._predivide)
-            sent, context = (gradient, None) if sparse else self._compression.compress(gradient)
-            mean = super().reduce(sent, weight, name)
-            mean = mean if sparse else self._compression.decompress(mean, context)
-        return _times(mean, self._aggregation * self._predivide * (self.size if self._sums else 1))
+    def reduce(self, gradients: Sequence[Any], weights: Sequence[Any], name: str) -> List[Any]:
+        shared = [place for place, each in enumerate(weights) if id(raw(each)) not in self.local]
+        weights = [weights[place] for place in shared]
+        self._refuse_second_reduction(weights)
+        packed = [self._packed(gradients[place]) for place in shared]
+        means = super().reduce([sent for sent, _ in packed], weights, name)
+        factor = self._aggregation * self._predivide * (self.size if self._sums else 1)
+        reduced = {
+            place: _times(unpack(mean), factor)
+            for place, mean, (_, unpack) in zip(shared, means, packed)
+        }
+        local_factor = self._aggregation / (self.size if self._scale_local else 1)
+        return [
+            reduced[place] if place in reduced else _times(gradient, local_factor)
+            for place, gradient in enumerate(gradients)
+        ]
 
-    def _refuse_second_reduction(self, weight: Any) -> None:
+    def _packed(self, gradient: Any) -> Tuple[Any, Any]:
+        """What is sent, and how to get it back."""
+        gradient = _times(gradient, 1 / self._predivide)
+        if isinstance(gradient, tf.IndexedSlices) and not self._densify:
+            return gradient, lambda mean: mean
+        sent, context = self._compression.compress(tf.convert_to_tensor(gradient))
+        return sent, lambda mean: self._compression.decompress(mean, context)
+
+    def _refuse_second_reduction(self, weights: Sequence[Any]) -> None:
         """Averaging an average is harmless. Summing it, or averaging what was left out, is not."""
-        if id(raw(weight)) not in self.local:
-            self._seen.add(id(raw(weight)) in reduced_by_a_tape)
-        if True in self._seen and (self._sums or False in self._seen):
+        taped = [id(raw(weight)) in reduced_by_a_tape for weight in weights]
+        if any(taped) and (self._sums or not all(taped)):
             raise ScriptError(
                 "gradients from a DistributedGradientTape go to a DistributedOptimizer, which "
                 "would reduce them again",

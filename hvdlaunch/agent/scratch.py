@@ -1,0 +1,23 @@
+"""Private folders for sockets. Importing tempfile and shutil would slow the start of every job."""
+
+import contextlib
+import os
+import re
+
+
+def scratch_folder() -> str:
+    """A scheduler's TMPDIR can make a socket's path too long."""
+    base = os.environ.get("TMPDIR", "")
+    if not (re.fullmatch(r"/[\w/.-]{1,50}", base) and os.access(base, os.W_OK)):
+        base = "/tmp"
+    folder = os.path.join(base, "hvdlaunch-" + os.urandom(6).hex())
+    os.mkdir(folder, 0o700)
+    return folder
+
+
+def remove_scratch(folder: str) -> None:
+    for parent, _, names in os.walk(folder, topdown=False):
+        with contextlib.suppress(OSError):
+            for name in names:
+                os.remove(os.path.join(parent, name))
+            os.rmdir(parent)
