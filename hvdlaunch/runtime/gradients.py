@@ -157,9 +157,11 @@ class Reducer:
         self, group: _Group, gradients: List[Any], weights: List[Any], missing: List[bool]
     ) -> None:
         reduced = self._exchange.reduce(gradients, weights, f"{group.name}_gradient")
-        share = collectives.mean(
-            group.present / self._accumulate, f"{group.name}_present", among=self._exchange.among
-        )
+        # Ready with the last gradient, it travels with that and needs no round of its own.
+        last = gradients[0].values if isinstance(gradients[0], tf.IndexedSlices) else gradients[0]
+        with tf.control_dependencies([last]):
+            present = tf.identity(group.present) / self._accumulate
+        share = collectives.mean(present, f"{group.name}_present", self._exchange.among)
         # This rank may need neither of these. Unless they are used, its graph would leave them out.
         needed = [
             g.values if isinstance(g, tf.IndexedSlices) else g
