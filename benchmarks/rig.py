@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -77,6 +78,6 @@ def cpu_seconds(pids):
 
 
 def agents():
-    return [
-        pid for pid, words in job_processes().items() if words.rstrip().endswith("hvdlaunch-agent")
-    ]
+    """With their keepers and preloaders."""
+    ours = re.compile(r"hvdlaunch-(agent|keeper|preloader) *$")
+    return [pid for pid, words in job_processes().items() if ours.search(words)]

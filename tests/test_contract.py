@@ -76,7 +76,7 @@ def keepers():
     parents = {
         int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]) for pid in ranks
     }
-    return sorted(pid for pid in parents if "agent.keeper" in job_processes().get(pid, ""))
+    return sorted(pid for pid in parents if "hvdlaunch-keeper" in job_processes().get(pid, ""))
 
 
 FAULTS = {

@@ -17,6 +17,7 @@ from hvdlaunch.agent import processes
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import write_all
 from hvdlaunch.agent.scratch import remove_scratch
+from hvdlaunch.titles import set_title
 from hvdlaunch.wire import Message, to_native
 
 _LEFTOVER_SECONDS = 0.3  # for a `tee` to write the last of a finished rank's output
@@ -156,6 +157,7 @@ def keep(fds: List[int], renumbered: Optional[Dict[int, int]] = None) -> Forked:
     status = 1
     try:
         os.setsid()
+        set_title(["hvdlaunch-keeper"])
         for target, fd in enumerate(fds[:2]):
             os.dup2(fd, target)
             os.close(fd)

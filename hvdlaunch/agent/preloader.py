@@ -13,6 +13,7 @@ from hvdlaunch.wire import Message, to_native
 
 DESCRIPTORS_AT_ONCE = 200
 MESSAGE_BYTES = 1 << 17
+_TITLE_BYTES = 4096
 _STUB = (
     "import sys; sys.path = [p for p in sys.path if p]; "
     "from hvdlaunch.preload.parent import main; main()"
@@ -100,8 +101,8 @@ class Preloader:
         self._line.settimeout(10)
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         self._process = subprocess.Popen(
-            # The last words only tell `ps` what the ranks are.
-            [*interpreter, "-c", _STUB, str(theirs.fileno()), *request["words"]],
+            # The spaces are room for a rank's own command line.
+            [*interpreter, "-c", _STUB, str(theirs.fileno()), " " * _TITLE_BYTES],
             stdin=subprocess.DEVNULL,
             stdout=their_out,
             stderr=their_err,

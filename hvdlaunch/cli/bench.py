@@ -18,7 +18,6 @@ from hvdlaunch.supervisor.console import Console
     "--seconds", metavar="N", default="10", help="Time each trial this long. [default: 10]"
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-@click.argument("words", nargs=-1, metavar="[--] [COMMAND]...")
 def command(words: tuple[str, ...], seconds: str, as_json: bool, **flags: Any) -> None:
     """Measure throughput on 1 rank, on 1 host and on all hosts.
 

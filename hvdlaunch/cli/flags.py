@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from hvdlaunch.spec.load import load_spec
 from hvdlaunch.spec.model import HOST_OPTIONS, JOB_OPTIONS, SOURCE_OPTIONS, JobSpec
 from hvdlaunch.spec.options import Option
 from hvdlaunch.spec.values import Value
+from hvdlaunch.supervisor.masking import hide_secret_arguments
 
 ALL_OPTIONS = {**SOURCE_OPTIONS, **JOB_OPTIONS, **HOST_OPTIONS}
 PLACE_OPTIONS = {
@@ -29,12 +31,19 @@ ENDS_AT_THE_COMMAND = {"allow_interspersed_args": False}
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(JobSpec)}
 
 
+def _files(ctx: click.Context, parameter: click.Parameter, incomplete: str) -> list[Any]:
+    return click.Path().shell_complete(ctx, parameter, incomplete)
+
+
 class JobCommand(click.Command):
     """Takes the options of a job, those of other launchers, and then the job's command."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self.context_settings = ENDS_AT_THE_COMMAND
+        self.params.append(
+            click.Argument(["words"], nargs=-1, metavar="[--] [COMMAND]...", shell_complete=_files)
+        )
         horovodrun.with_horovodrun_flags(with_flags(ALL_OPTIONS)(self))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -45,6 +54,8 @@ class JobCommand(click.Command):
             seen.add(flag)
             place += 1 if is_switch[flag] or flag != args[place] else 2
         unknown = args[place].partition("=")[0] if place < len(args) else ""
+        if ctx.resilient_parsing:  # for completion, which must not fail
+            unknown = ""
         if "--cluster" in seen and unknown == "--script":
             raise UsageError("--script is not needed", "put the script before its own flags")
         if "--cluster" in seen and unknown.startswith("-") and unknown != "--":
@@ -63,6 +74,12 @@ def with_flags(options: Mapping[str, Option]) -> Callable[[click.Command], click
 
 
 class _Flag(click.Option):
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
+        if self.metavar in ("FILE", "PATH", "DIR", "NAME|FILE"):
+            return _files(ctx, self, incomplete)
+        choices = re.findall("[a-z]+", self.metavar) if self.metavar and "|" in self.metavar else []
+        return click.Choice(choices).shell_complete(ctx, self, incomplete)
+
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
         """Further long names are other launchers'."""
         shown = copy.copy(self)
@@ -103,8 +120,6 @@ def given(
 
 def spec_from(parsed: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
     """The job that these flags ask for, here and now: inside a Slurm job, on its nodes."""
-    return load_spec(
-        given(horovodrun.translated(parsed)),
-        command,
-        functools.partial(allocated_nodes, os.environ),
-    )
+    hide_secret_arguments()
+    flags = given(horovodrun.translated(parsed))
+    return load_spec(flags, command, functools.partial(allocated_nodes, os.environ))

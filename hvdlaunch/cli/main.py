@@ -26,6 +26,8 @@ COMMANDS = {
     "bench": "Measure throughput and scaling efficiency.",
     "sbatch": "Write a Slurm job script, and submit it.",
     "setup": "Install TensorFlow and build Horovod.",
+    "schema": "Print the spec's JSON Schema.",
+    "completion": "Print a shell's completion script.",
 }
 
 

@@ -20,7 +20,6 @@ from hvdlaunch.text import printable
 @click.option(
     "--offline", is_flag=True, help="Contact no host. Each then needs its count of ranks."
 )
-@click.argument("words", nargs=-1, metavar="[--] [COMMAND]...")
 def command(words: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) -> None:
     """Show the ranks, devices, arithmetic and commands that train would use. Starts no rank."""
     spec = spec_from(flags, words)

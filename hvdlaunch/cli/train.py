@@ -20,7 +20,6 @@ from hvdlaunch.supervisor.job import train
 
 
 @click.command("train", cls=JobCommand)
-@click.argument("words", nargs=-1, metavar="[--] [COMMAND]...")
 def command(words: tuple[str, ...], **flags: Any) -> int:
     """Run COMMAND once for each GPU of the hosts, as one Horovod job.
 

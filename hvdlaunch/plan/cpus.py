@@ -44,4 +44,4 @@ def share_cpus(host: HostPlan) -> Share:
         for place, member in enumerate(members):
             part = own[len(own) * place // len(members) : len(own) * (place + 1) // len(members)]
             cpus[member] = sorted(cpu for core in part for cpu in core)
-    return Share(min(map(len, cpus.values())), cpus)
+    return Share(threads if host.spec.slurm else min(map(len, cpus.values())), cpus)

@@ -15,6 +15,7 @@ from hvdlaunch.agent.keeper import keep
 from hvdlaunch.agent.preloader import DESCRIPTORS_AT_ONCE, MESSAGE_BYTES
 from hvdlaunch.preload import script
 from hvdlaunch.runtime import devices
+from hvdlaunch.titles import set_title
 from hvdlaunch.wire import Message
 
 _TRIAL_SECONDS = 120
@@ -25,6 +26,7 @@ def main() -> None:
     agent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=int(sys.argv[1]))
     agent.set_inheritable(False)
     request = json.loads(agent.recv(MESSAGE_BYTES).decode())
+    set_title(["hvdlaunch-preloader"])
     initial = dict(os.environ)
     script.enter_path(request["words"])
     why = _load(request["imports"]) or (request["gpu"] and _unfit_for(request["gpu"]))

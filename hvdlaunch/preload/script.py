@@ -12,6 +12,7 @@ from typing import Dict, List
 from hvdlaunch.agent.keeper import Forked
 from hvdlaunch.agent.preloadable import split_command
 from hvdlaunch.runtime import hook
+from hvdlaunch.titles import set_title
 
 
 def enter_path(words: List[str]) -> None:
@@ -29,6 +30,7 @@ def run(rank: Forked, initial: Dict[str, str]) -> None:
     for name in initial.keys() - rank.env.keys():
         os.environ.pop(name, None)
     os.environ.update({name: each for name, each in rank.env.items() if each != initial.get(name)})
+    set_title(rank.command)
     random.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()

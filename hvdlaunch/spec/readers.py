@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hvdlaunch import ranges
 from hvdlaunch.errors import UsageError
-from hvdlaunch.spec.values import Value, assignments, items, mapping, matching, text, word
+from hvdlaunch.spec.values import Value, assignments, items, mapping, matching, shaped, text, word
 
 user = matching(r"\w[\w.@\\$-]{0,255}", "a user name", "use letters, digits, `.`, `_` and `-`")
 interface = matching(
@@ -35,6 +35,7 @@ class GpuChoice(NamedTuple):
     free: bool = False
 
 
+@shaped(type=["string", "integer", "array"])
 def gpus(value: Value) -> GpuChoice:
     written = ",".join(text(item).strip() for item in items(value))
     if written.lower() in ("free", "all"):
@@ -57,6 +58,7 @@ def gpus(value: Value) -> GpuChoice:
     return GpuChoice(number=indices[0]) if bare else GpuChoice(indices)
 
 
+@shaped(type=["string", "array"])
 def command(value: Value) -> tuple[str, ...]:
     """A list of arguments, or one line that is split as a shell would split it."""
     if isinstance(value.content, list):
@@ -67,6 +69,7 @@ def command(value: Value) -> tuple[str, ...]:
         raise value.error(f"cannot split the command: {error}", "check its quotes") from None
 
 
+@shaped(type=["object", "array", "string"])
 def variables(value: Value) -> dict[str, str]:
     found = {}
     for written, setting in assignments(value):
@@ -80,6 +83,7 @@ def variables(value: Value) -> dict[str, str]:
     return found
 
 
+@shaped(type=["object", "array", "string"])
 def manifests(value: Value) -> dict[str, str]:
     found: dict[str, str] = {}
     for written, path in assignments(value):
@@ -94,10 +98,12 @@ def manifests(value: Value) -> dict[str, str]:
     return found
 
 
+@shaped(type=["string", "array"])
 def names(value: Value) -> dict[str, bool]:
     return {name.strip(): True for item in items(value) for name in word(item).split(",")}
 
 
+@shaped(type="object")
 def sbatch_options(value: Value) -> dict[str, str | None]:
     """`nodes: 2` stands for --nodes=2, and `exclusive: true` for --exclusive."""
     written = {"--" + key.replace("_", "-"): text(item) for key, item in mapping(value).items()}
@@ -106,11 +112,13 @@ def sbatch_options(value: Value) -> dict[str, str | None]:
     }
 
 
+@shaped(type=["string", "array"])
 def shell_line(value: Value) -> str:
     """A line for the shell, or a list of words that the shell must leave alone."""
     return shlex.join(command(value)) if isinstance(value.content, list) else word(value).strip()
 
 
+@shaped(type="object")
 def changed_flags(value: Value) -> dict[str, str | None]:
     """A flag's new value. `true` adds a switch, and `false` removes the flag."""
     special = {"true": "", "false": None}

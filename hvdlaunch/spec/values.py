@@ -11,11 +11,30 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from hvdlaunch.errors import UsageError
 from hvdlaunch.text import suggestion
 
 _LARGEST = 10**9
+_Reader = TypeVar("_Reader", bound=Callable[..., Any])
+SCALAR = ["string", "number", "boolean"]
+# To most parsers of YAML, 1e-4 is text.
+_NUMBER = {"type": ["number", "string"], "pattern": r"^[0-9._]+([eE][-+]?[0-9]+)?$"}
+
+
+def shaped(**schema: Any) -> Callable[[_Reader], _Reader]:
+    """Say in JSON Schema what a reader takes."""
+
+    def mark(read: _Reader) -> _Reader:
+        vars(read)["shape"] = schema
+        return read
+
+    return mark
+
+
+def shape_of(read: Callable[..., Any]) -> dict[str, Any]:
+    return dict(vars(read).get("shape", {}))
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,7 @@ def text(value: Value) -> str:
     )
 
 
+@shaped(type=SCALAR)
 def word(value: Value) -> str:
     """Text that is not empty."""
     if not text(value).strip():
@@ -79,6 +99,7 @@ def mapping(value: Value, known: Collection[str] | None = None) -> dict[str, Val
 
 
 def integer(lowest: int, highest: int = _LARGEST) -> Callable[[Value], int]:
+    @shaped(type="integer", minimum=lowest, maximum=highest)
     def read(value: Value) -> int:
         written = text(value).strip()
         if not re.fullmatch(r"[-+]?[0-9]{1,18}(_[0-9]{3})*(\.0+)?", written):
@@ -93,6 +114,7 @@ def integer(lowest: int, highest: int = _LARGEST) -> Callable[[Value], int]:
     return read
 
 
+@shaped(**_NUMBER, minimum=0)
 def non_negative(value: Value) -> float:
     try:
         number = float(text(value))
@@ -105,6 +127,7 @@ def non_negative(value: Value) -> float:
     return number
 
 
+@shaped(**_NUMBER, exclusiveMinimum=0)
 def positive(value: Value) -> float:
     if not non_negative(value):
         raise value.error("0 is too small", "use a number above 0")
@@ -112,6 +135,7 @@ def positive(value: Value) -> float:
 
 
 def choice(*choices: str) -> Callable[[Value], str]:
+    @shaped(enum=choices)
     def read(value: Value) -> str:
         written = text(value).strip().lower()
         if written not in choices:
@@ -121,6 +145,7 @@ def choice(*choices: str) -> Callable[[Value], str]:
     return read
 
 
+@shaped(type="boolean")
 def switch(value: Value) -> bool:
     written = text(value).strip().lower()
     if written not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -129,6 +154,7 @@ def switch(value: Value) -> bool:
 
 
 def matching(pattern: str, what: str, fix: str) -> Callable[[Value], str]:
+    @shaped(type=SCALAR)
     def read(value: Value) -> str:
         if not re.fullmatch(pattern, text(value)):
             raise value.error(f"{text(value)[:100]!r} is not {what}", fix)

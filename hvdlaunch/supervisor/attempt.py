@@ -175,7 +175,9 @@ class Attempt:
             self._loners.add(rank)
         if len(self._loners) == 2 and not self._plan.spec.independent and self.phase == "running":
             message = f"the ranks train without Horovod, as {self._plan.size} separate models"
-            fix = "call hl.init() and hl.distribute(model), or add --independent if that is meant"
+            fix = "add --auto, or call hl.distribute(model); add --independent if it is meant"
+            if self._plan.spec.auto:
+                fix = "--auto handles only fit(): call hl.distribute(model, optimizer) instead"
             self._record("refused", "", {"message": message, "fix": fix})
             self._abort()
 

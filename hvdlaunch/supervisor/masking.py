@@ -1,11 +1,13 @@
-"""Keep secrets out of what is stored about a run."""
+"""Keep secrets out of what is stored or shown about a run."""
 
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any
 
 from hvdlaunch.plan.environment import looks_secret
+from hvdlaunch.titles import set_title
 
 MASK = "***"
 _ASSIGNMENT = re.compile(r"""([\w-]+)=("[^"]*"|'[^']*'|\S+)""")
@@ -38,3 +40,9 @@ def masked(value: Any) -> Any:
         )
         return _URL_PASSWORD.sub(rf"\1{MASK}@", value)
     return value
+
+
+def hide_secret_arguments() -> None:
+    """Overwrite them in this process's own command line, which `ps` shows to every user."""
+    if (hidden := masked(sys.orig_argv)) != sys.orig_argv:
+        set_title(hidden)

@@ -105,7 +105,7 @@ class RunDirectory:
             return
         try:
             os.makedirs(self.path, mode=0o700, exist_ok=True)
-            self._lock = open(os.path.join(self.path, "lock"), "w")  # noqa: SIM115 - held open
+            self._lock = open(os.path.join(self.path, "lock"), "w", opener=_privately)  # noqa: SIM115 - held open
         except OSError as error:
             raise UsageError(
                 f"cannot use {self.path} as the run's folder: {error.strerror}",
@@ -157,7 +157,7 @@ class RunDirectory:
             trainer=plan.trainer and plan.trainer.memory,
         )
         with contextlib.suppress(OSError):
-            os.makedirs(self.attempt_folder, exist_ok=True)
+            os.makedirs(self.attempt_folder, mode=0o700, exist_ok=True)
         save_json(os.path.join(self.attempt_folder, "plan.json"), masked(as_json(plan)))
         self._save_record()
 
@@ -184,9 +184,14 @@ def _digest(spec: JobSpec) -> str:
     return hashlib.sha256(ascii(options).encode()).hexdigest()[:6]
 
 
+def _privately(path: str, flags: int) -> int:
+    """The user may have chosen a folder that others can enter."""
+    return os.open(path, flags, 0o600)
+
+
 def save_json(path: str, content: Any) -> None:
     """Atomic. A full disk costs the record its latest state, and never costs the training."""
     with contextlib.suppress(OSError):
-        with open(path + ".partial", "w", encoding="utf-8") as file:
+        with open(path + ".partial", "w", encoding="utf-8", opener=_privately) as file:
             json.dump(content, file, indent=1)
         os.replace(path + ".partial", path)

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import horovod.tensorflow as hvd
 import numpy as np
@@ -27,6 +28,7 @@ def describe():
         "main": [main is globals(), __name__, __file__, __spec__ and __spec__.name, __package__],
         "names": sorted(main),
         "argv": sys.argv,
+        "ps": Path("/proc/self/cmdline").read_text().rstrip("\0"),
         "path": sys.path,
         "flags": str(sys.flags),
         "environ": {name: each for name, each in os.environ.items() if not name.startswith(ours)},
