@@ -103,7 +103,8 @@ def rendezvous(data):
 
 
 def manifest(data):
-    name = "rows" + (".csv", ".tsv", ".jsonl", ".txt")[len(data) % 4]
+    """The first byte chooses the file's name."""
+    name, data = "rows" + {b"c": ".csv", b"t": ".tsv", b"j": ".jsonl"}.get(data[:1], ""), data[1:]
     shards = [(rank, f"{FOLDER.name}/shard-{rank}") for rank in range(2)]
     wanted = {"name": "x", "path": saved(name, data), "training": True, "shards": shards}
     report = write_shards({"size": 2, "manifests": [wanted]})["x"]
@@ -122,10 +123,11 @@ SEEDS = {
     frames: [b'{"type":"a","length":2}\nxy{"type":"b","base64":"eA=="}\n'],
     rendezvous: [b"PUT /TOKEN:1/s/0 HTTP/1.1\r\nContent-Length: 2\r\n\r\nxy"],
     manifest: [
-        b'wav_filename,wav_filesize,transcript\nshard-0,1,"a\nb"\nc.wav,2e3,d\n' + b"\n" * n
-        for n in range(4)
-    ]
-    + [b'{"audio": "shard-0", "duration": 1.5}\n{"duration": 2}\n' + b"\n" * n for n in range(4)],
+        b'cwav_filename,wav_filesize,transcript\nshard-0,1,"a\nb"\nc.wav,2e3,d\n',
+        b"tpath\tduration\nshard-0\t1,5\nb\t2\n",
+        b'j{"audio": "shard-0", "duration": 1.5}\n{"duration": 2}\n',
+        b"-shard-0\n\nb\n",
+    ],
 }
 TARGETS = {target.__name__: target for target in SEEDS}
 

@@ -72,7 +72,8 @@ def test_commands(request, line):
         site.write("job.sh", done.out)
         site.spawn("sbatch", "--test-only", "--gpus-per-node=1", "job.sh").finish(0)
     elif "onmt-main" in words:
-        assert done.out.splitlines()[1] + "\n" in blocks("")
+        (said,) = (each for each in done.out.splitlines() if "OpenNMT-tf accumulates" in each)
+        assert said in (ROOT / "docs/migration.md").read_text()
 
 
 @pytest.mark.parametrize("text", blocks("yaml"), ids=lambda text: text.partition(":")[0][-20:])

@@ -135,7 +135,7 @@ def positive(value: Value) -> float:
 
 
 def choice(*choices: str) -> Callable[[Value], str]:
-    @shaped(enum=choices)
+    @shaped(enum=list(choices))
     def read(value: Value) -> str:
         written = text(value).strip().lower()
         if written not in choices:
