@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from hvdlaunch.errors import UsageError
 
 MAX_HOSTS = 4096
+_LONGEST_NAME = 253
 
 _SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 _GROUP = re.compile(r"\[([^\[\]]*)\]")
@@ -34,6 +35,8 @@ def expand(pattern: str) -> list[str]:
         choices.append(numbers(piece) if index % 2 else [piece])
         total *= len(choices[-1])
         check_count(total)
+    if sum(len(each[-1]) for each in choices) > _LONGEST_NAME:
+        raise UsageError(f"{pattern[:40]!r}... is too long for a host's name", "check the list")
     return ["".join(parts) for parts in itertools.product(*choices)]
 
 

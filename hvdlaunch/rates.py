@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple, Optional
 
-from hvdlaunch.errors import UsageError
+from hvdlaunch.errors import HostError, UsageError
 
 SCALINGS = ("linear", "sqrt", "none")
 
@@ -83,3 +83,13 @@ class Scaling(NamedTuple):
             words += f", reached from {base:g} over {warmup_epochs:g} epoch"
             words += "s" * (warmup_epochs != 1)
         return words
+
+
+def refuse_scaling_twice(seen: float, planned: Optional[float], ranks: int) -> None:
+    """`seen` is the rate that a script has given its optimizer."""
+    if planned and ranks > 1 and math.isclose(seen, planned * ranks, rel_tol=1e-4):
+        raise HostError(
+            f"the optimizer runs at {seen:g}, which is the planned rate of {planned:g} times "
+            f"{ranks} ranks: the rate is scaled twice",
+            "remove `* hvd.size()` from the script, or pass {base_lr} instead of {lr}",
+        )

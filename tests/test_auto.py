@@ -24,7 +24,7 @@ def launch(python, tmp_path_factory, cache):
     return done
 
 
-@pytest.mark.parametrize("trial", ["arrays", "loaded, then a dataset"])
+@pytest.mark.parametrize("trial", ["arrays", "loaded, then a dataset", "counted in steps"])
 def test_the_weights_are_those_of_one_process(launch, trial):
     assert launch.alone[trial] != pytest.approx(launch.alone["start"], abs=1e-2)
     for rank in launch.ranks:
@@ -53,6 +53,7 @@ def test_an_unseeded_dataset_comes_in_one_order(launch):
     [
         ("generator", "hvdlaunch.keras.shard("),
         ("other data", "keras.utils.set_random_seed(0)"),
+        ("one rank loads", "at different points of the script"),
         ("own loop", "hl.distribute(model, optimizer)"),
     ],
 )

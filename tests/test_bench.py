@@ -30,6 +30,16 @@ def test_the_users_script_is_timed_and_saves_nothing(local, horovod):
     assert not (local.folder / "saved").exists()
 
 
+def test_a_crash_is_not_a_result(local, horovod):
+    local.write(
+        "train.py",
+        "import time, keras\noptimizer = keras.optimizers.SGD(gradient_accumulation_steps=2)\n"
+        "weight = keras.Variable(0.0)\nfor _ in range(14):\n"
+        "    optimizer.apply([weight + 1], [weight])\n    time.sleep(0.05)\nraise KeyError(7)",
+    )
+    assert "KeyError: 7" in local.run("bench", "train.py", status=69).err
+
+
 def test_a_job_that_never_trains_is_an_error(local, horovod):
     assert "before any update was timed" in local.run("bench", "true", status=1).err
 

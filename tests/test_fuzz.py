@@ -1,12 +1,19 @@
 """The parsers meet mutations of valid input, and what longer runs of tests/fuzz.py found."""
 
+import json
 import random
+from pathlib import Path
 
 import pytest
 
+from hvdlaunch.errors import UsageError
 from tests import fuzz
 
-FOUND = []
+FOUND = {
+    "a number of 6,000 digits": ("hosts", b"a:1" + b"_000" * 2000, "not a whole number"),
+    "4,096 names of 1 MB": ("host_ranges", b"a" * 900_000 + b"[1-4096]", "too long"),
+    "a word of 1 MB": ("spec", b"command: " + b"a" * 900_000, "too long"),
+}
 
 
 @pytest.mark.parametrize("name", fuzz.TARGETS)
@@ -23,6 +30,14 @@ def test_mutations_raise_only_our_own_errors(name):
         fuzz.run(name, bytes(data))
 
 
-@pytest.mark.parametrize(("name", "data"), FOUND)
-def test_what_fuzzing_found(name, data):
-    fuzz.run(name, data)
+@pytest.mark.parametrize("case", FOUND)
+def test_oversized_input_is_refused(case):
+    name, data, words = FOUND[case]
+    with pytest.raises(UsageError, match=words):
+        fuzz.TARGETS[name](data)
+
+
+def test_half_a_surrogate_pair_survives_sharding():
+    fuzz.saved("clip.wav", b"")
+    fuzz.manifest(rb'j{"audio": "clip.wav", "text": "\ud800"}')
+    assert json.loads(Path(fuzz.FOLDER.name, "shard-0").read_text())["text"] == "\ud800"

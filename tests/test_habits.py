@@ -66,6 +66,7 @@ def test_worker_hosts_give_a_rank_each(local):
         ("--cluster 1:2", "write it as in 1:2:1"),
         ("--cluster 1:0:1", "at least one worker"),
         ("-H a --cluster 1:2:1", "names the hosts too"),
+        ("--cluster 1:2:0 --lr-scalng sqrt", "Did you mean"),
         ("--gloo --mpi", "is given as both"),
         ("--cycle-time-ms fast", "--cycle-time-ms: 'fast' is not a number"),
     ],

@@ -37,7 +37,8 @@ def test_both_ways_give_the_same_results(local, horovod):
 @pytest.fixture
 def library(local):
     """A `tensorflow` that is quick to import, and counts its imports."""
-    code = "import sys\nopen('imports', 'a').write('x')\nprint('loading', file=sys.stderr)\n"
+    code = "import multiprocessing, sys\nopen('imports', 'a').write('x')\n"
+    code += "print('loading', file=sys.stderr)\n"
     local.write("venv/tensorflow/__init__.py", code)
     local.spawn(sys.executable, "-m", "venv", "--without-pip", "env").finish(0)
     packages = next((local.folder / "env/lib").glob("python*/site-packages"))
@@ -60,7 +61,8 @@ def test_modules_spawned_children_and_exit_statuses(local, library, command):
     local.write("tools/__init__.py", "")
     local.write(
         "tools/job.py",
-        f"import multiprocessing, sys\n{TF}def name(_):\n    return __name__\n"
+        f"import multiprocessing, sys\n{TF}class Row(str): pass\n"
+        "def name(_):\n    return Row(__name__)\n"
         "if __name__ == '__main__':\n"
         "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
         "        print(pool.map(name, [0]), sys.argv, sys.path[0], __package__)\n"

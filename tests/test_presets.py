@@ -45,6 +45,7 @@ sys.exit(rank == "0" and attempt < 2)
 def plan(local):
     local.write("train.csv", HEADER + "a.wav,1,a\n" * 23)
     local.write("c.yml", "model_dir: run\n")
+    local.write("used/checkpoint", "train-9")
 
     def plan(*arguments, hosts="a:2,b:2"):
         done = local.run("plan", "--offline", "--json", "-H", hosts, *arguments)
@@ -105,8 +106,8 @@ def test_deepspeech_resumes_only_once_it_has_saved(head, cluster):
     done = head.start_four(*options, *DEEPSPEECH, *flags.split()).finish(0)
     first, second, third = (words for _, words in map(json.loads, done.lines(0)))
     assert first == second
-    assert {"--drop_source_layers", "english", "--force_initialize_learning_rate"} <= {*first}
-    assert not {"--drop_source_layers", "english", "--force_initialize_learning_rate"} & {*third}
+    assert {"--drop_source_layers", "english"} <= {*first} - {*third}
+    assert "--force_initialize_learning_rate" in third
     assert values_of(third, "--load_checkpoint_dir") == ["/mnt/saved"]
     assert values_of(third, "--load_train") == ["last"]
     assert values_of(json.loads(done.lines(3)[-1])[1], "--load_train") == ["init"]
@@ -131,7 +132,11 @@ def test_an_old_checkout_and_a_missing_file_are_explained(local):
     ("words", "said"),
     [
         ([*DEEPSPEECH, "--ps_hosts", "a:2000"], "parameter servers"),
-        ([*DEEPSPEECH, "--early_stop"], "each rank would decide"),
+        ([*DEEPSPEECH, "--early_stop", "False"], "each rank would decide"),
+        (["python", "-W", "ignore", *DEEPSPEECH, "--job_name=ps"], "parameter servers"),
+        (["--accumulate", "2", *DEEPSPEECH], "DeepSpeech cannot accumulate"),
+        (["--fresh", *DEEPSPEECH, "--checkpoint_dir", "used"], "a new folder"),
+        (["--batch-size", "9", *OPENNMT[:2], "--model", "m.py", *OPENNMT[4:]], "is not known"),
         ([*DEEPSPEECH[:-1], "9"], "23 rows cannot fill one step"),
         (["--lr-scaling", "sqrt", *DEEPSPEECH], "add --lr"),
         ([*OPENNMT, "--num_gpus", "2"], "each rank drives one GPU"),

@@ -9,11 +9,12 @@ from typing import Any, Callable, Dict, Optional
 
 from hvdlaunch import trainerfiles, wire
 from hvdlaunch.agent import children, facts, files, peers, processes
+from hvdlaunch.agent.environment import environment
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.mpi import World
 from hvdlaunch.agent.outbox import Outbox
 from hvdlaunch.agent.preloader import Preloader
-from hvdlaunch.agent.ranks import KILL_SECONDS, Ranks, environment
+from hvdlaunch.agent.ranks import KILL_SECONDS, Ranks
 from hvdlaunch.errors import EXIT_UNAVAILABLE
 from hvdlaunch.wire import Message
 

@@ -13,8 +13,8 @@ from typing import Callable, Dict, List
 
 from hvdlaunch import wire
 from hvdlaunch.agent.children import module_command
+from hvdlaunch.agent.environment import environment
 from hvdlaunch.agent.loop import Loop
-from hvdlaunch.agent.ranks import environment
 from hvdlaunch.agent.scratch import remove_scratch, scratch_folder
 from hvdlaunch.agent.spawner import Spawner
 from hvdlaunch.wire import Message, from_native

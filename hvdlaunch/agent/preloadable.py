@@ -12,7 +12,9 @@ import sys
 from importlib.machinery import PathFinder
 from typing import Any, List, NamedTuple, Optional, Sequence, Set, Tuple
 
-_FLAGS = ("-u", "-B", "-O", "-OO")
+from hvdlaunch.invocation import take_apart
+
+_INHERITED_OPTIONS = ("-u", "-B", "-O", "-OO")
 _TENSORFLOW = re.compile(
     r"(tensorflow|tf_keras|keras|horovod\.tensorflow|(horovod|hvdlaunch)\.keras)\b"
 )
@@ -39,27 +41,26 @@ class _Stop(Exception):
     """The scan can go no further."""
 
 
-def split_command(command: Sequence[str]) -> Tuple[List[str], List[str]]:
-    """The interpreter with the flags that a fork can inherit, and the rest."""
-    end = next((i for i, word in enumerate(command) if i and word not in _FLAGS), len(command))
-    return list(command[:end]), list(command[end:])
+def first_on_path(target: List[str]) -> str:
+    return os.getcwd() if target[0] == "-m" else os.path.dirname(os.path.realpath(target[0]))
 
 
 def judge(command: Sequence[str], python_path: str) -> Verdict:
-    words = split_command(command)[1]
-    by_module = words[:1] == ["-m"] and len(words) > 1
-    if command[0] != sys.executable or not words or sys.platform != "linux":
+    options, target, _ = take_apart(command[1:])
+    by_module = target[:1] == ["-m"] and len(target) == 2
+    runs_a_file = len(target) == 1 and not target[0].startswith("-")
+    if command[0] != sys.executable or sys.platform != "linux" or not (by_module or runs_a_file):
         return Verdict([])
-    if words[0].startswith("-") and not by_module:
-        return Verdict([], None if words[0] == "-c" else f"python is given {words[0]}")
-    first = os.getcwd() if by_module else os.path.dirname(os.path.realpath(words[0]))
-    scan = _Scan([first, *filter(None, python_path.split(os.pathsep))])
+    for option in options:
+        if option not in _INHERITED_OPTIONS:
+            return Verdict([], f"python is given {option}")
+    scan = _Scan([first_on_path(target), *filter(None, python_path.split(os.pathsep))])
     why = "it does not import TensorFlow at its top level"
     try:
         if by_module:
-            scan.module(words[1], words[1], as_main=True)
+            scan.module(target[1], target[1], as_main=True)
         else:
-            scan.file(words[0], "__main__", "")
+            scan.file(target[0], "__main__", "")
     except _Stop as stop:
         why = f"{stop}, ahead of TensorFlow's import"
     except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):

@@ -9,6 +9,7 @@ import socket
 from typing import Any, Callable, Dict, List, Optional
 
 from hvdlaunch.agent.loop import Loop
+from hvdlaunch.invocation import take_apart
 from hvdlaunch.wire import Message, to_native
 
 DESCRIPTORS_AT_ONCE = 200
@@ -42,18 +43,19 @@ class Preloader:
 
     def prepare(self, order: Message, env: Dict[str, str]) -> None:
         """Start importing, unless the same has been imported or tried already."""
-        command = list(map(to_native, order["ranks"][0]["command"]))
-        if not any(word.endswith(".py") or word == "-m" for word in command):
+        first = order["ranks"][0]
+        command = list(map(to_native, first["command"]))
+        options, target, _ = take_apart(command[1:])
+        if target[:1] == ["-c"]:
             return
-        from hvdlaunch.agent.preloadable import judge, split_command
+        from hvdlaunch.agent.preloadable import judge
 
+        env = {**env, "CUDA_VISIBLE_DEVICES": first["env"]["CUDA_VISIBLE_DEVICES"]}
         env = {to_native(name): to_native(value) for name, value in env.items()}
-        verdict = judge(command, env["PYTHONPATH"])
-        interpreter, words = split_command(command)
-        words = words[: 2 if words[:1] == ["-m"] else 1]
-        if len({tuple(rank["command"][: len(interpreter + words)]) for rank in order["ranks"]}) > 1:
+        verdict, interpreter = judge(command, env["PYTHONPATH"]), [command[0], *options]
+        if len({tuple(take_apart(rank["command"][1:]).target) for rank in order["ranks"]}) > 1:
             verdict = verdict._replace(imports=[], why="its ranks run different scripts")
-        request = {"words": words, "imports": verdict.imports, "gpu": order["ranks"][0]["gpu"]}
+        request = {"target": target, "imports": verdict.imports, "gpu": first["gpu"]}
         early = {name: value for name, value in env.items() if not name.startswith(_LATE)}
         wanted = {**request, "env": early, "interpreter": interpreter}
         if wanted == self._wanted and (self._process or self.why):
@@ -98,7 +100,6 @@ class Preloader:
         import subprocess
 
         self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._line.settimeout(10)
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         self._process = subprocess.Popen(
             # The spaces are room for a rank's own command line.

@@ -1,18 +1,14 @@
 """One attempt's ranks on this host, from their start until none of their processes is left."""
 
 import contextlib
-import functools
 import os
 import signal
-import sys
-import time
-from typing import Callable, Dict, List, Optional, Set, Tuple
+from typing import Callable, Dict, Optional, Set
 
 from hvdlaunch import wire
 from hvdlaunch.agent import processes
 from hvdlaunch.agent.activity import Pulse
-from hvdlaunch.agent.children import BUNDLE
-from hvdlaunch.agent.lines import Lines
+from hvdlaunch.agent.environment import environment, user_places_cpus
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import Outbox
 from hvdlaunch.agent.preloader import Preloader
@@ -20,15 +16,11 @@ from hvdlaunch.agent.rendezvous import Rendezvous
 from hvdlaunch.agent.reports import Reports
 from hvdlaunch.agent.scratch import remove_scratch, scratch_folder
 from hvdlaunch.agent.spawner import Spawner
+from hvdlaunch.agent.streams import Streams
 from hvdlaunch.wire import Message, from_native, to_native
 
 KILL_SECONDS = 2.0
 _STACK_CHARACTERS = 20000
-_READ_BYTES = 1 << 16
-# Whoever sets one of these has plans of their own for the CPUs.
-_CPU_VARIABLES = (
-    "OMP_NUM_THREADS TF_NUM_INTRAOP_THREADS OMP_PLACES KMP_AFFINITY HOROVOD_THREAD_AFFINITY".split()
-)
 
 
 class Ranks:
@@ -47,9 +39,8 @@ class Ranks:
         self._on_end = on_end
         self._running: Set[int] = {rank["rank"] for rank in order["ranks"]}
         self._spared: Set[int] = set()  # from SIGTERM: they had it, or are on their way out
-        self._streams: Dict[int, Tuple[int, int, Lines]] = {}
+        self._streams = Streams(loop, outbox)
         self._draining = False
-        self._ended = False
 
         self._scratch = scratch_folder()
         address = os.path.join(self._scratch, "hook")
@@ -58,8 +49,8 @@ class Ranks:
         env = environment(order)
         env.update(self.rendezvous.environment(), HVDLAUNCH_SOCKET=from_native(address))
 
-        ranks = [{**rank, "pipes": self._open_pipes(rank["rank"])} for rank in order["ranks"]]
-        if any(environment({**order, "defaults": {}}).get(name) for name in _CPU_VARIABLES):
+        ranks = [{**rank, "pipes": self._streams.open(rank["rank"])} for rank in order["ranks"]]
+        if user_places_cpus(order):
             ranks = [{**rank, "cpus": None} for rank in ranks]
         spawn = {"ranks": ranks, "env": env, "scratch": from_native(self._scratch)}
         spawn["ignored"] = order["ignored"]
@@ -74,7 +65,6 @@ class Ranks:
             dict.fromkeys(self._running, preloader.pid) if preloader.pid else {}
         )
         self._pulse.start()
-        self._tick()
         preloader.when_settled(lambda: self._spawn(spawn))
 
     def _spawn(self, order: Message) -> None:
@@ -86,11 +76,7 @@ class Ranks:
             {"type": "spawned", "preloaded": self._spawner.preloaded, "why": preloader.why}
         )
         for stream, said in preloader.said.items():
-            if said:
-                lines = said.rstrip(b"\n") + b"\n"
-                self._outbox.spool(
-                    {"type": "output", "rank": min(self._running), "stream": stream, "blob": lines}
-                )
+            self._streams.emit(min(self._running), stream, said and said.rstrip(b"\n") + b"\n")
 
     def abort(self) -> None:
         """No checkpoint: a rank that would answer SIGTERM with one is killed outright."""
@@ -160,73 +146,15 @@ class Ranks:
             self._on_exit(message["rank"], message["status"])
 
     def _end(self, keeper_status: int) -> None:
-        self._ended = True
         self._pulse.over.set()
         if keeper_status:  # It was killed, and has left its ranks' processes to us.
             processes.kill_descendants()
         for rank in sorted(self._running):
             status = -signal.SIGKILL
             self._outbox.send({"type": "exit", "rank": rank, "status": status, "signalled": False})
-        for fd in list(self._streams):
-            for _ in range(64):  # Bounded, as a process beyond our reach may hold the pipe.
-                if fd in self._streams:
-                    self._pump(fd)
-            if fd in self._streams:
-                self._close_stream(fd)
+        self._streams.close()
         self._reports.close()
         self.rendezvous.close()
         remove_scratch(self._scratch)
         self._outbox.spool({"type": "ended"})
         self._on_end()
-
-    def _open_pipes(self, rank: int) -> List[int]:
-        ends = []
-        for stream in (1, 2):
-            ours, theirs = os.pipe()
-            os.set_blocking(ours, False)
-            self._streams[ours] = rank, stream, Lines(time.monotonic())
-            self._loop.watch(ours, functools.partial(self._pump, ours))
-            ends.append(theirs)
-        return ends
-
-    def _pump(self, fd: int) -> None:
-        with contextlib.suppress(BlockingIOError):
-            data = os.read(fd, _READ_BYTES)
-            if data:
-                self._emit(fd, self._streams[fd][2].feed(data, time.monotonic()))
-            else:
-                self._close_stream(fd)
-
-    def _close_stream(self, fd: int) -> None:
-        self._emit(fd, self._streams[fd][2].finish())
-        del self._streams[fd]
-        self._loop.forget(fd)
-        os.close(fd)
-
-    def _tick(self) -> None:
-        for fd, (_, _, lines) in self._streams.items():
-            self._emit(fd, lines.tick(time.monotonic()))
-        if not self._ended:
-            self._loop.later(1.0, self._tick)
-
-    def _emit(self, fd: int, lines: bytes) -> None:
-        if lines:
-            rank, stream, _ = self._streams[fd]
-            self._outbox.spool({"type": "output", "rank": rank, "stream": stream, "blob": lines})
-
-
-def environment(order: Message) -> Dict[str, str]:
-    """This host's environment, without what an enclosing job left in it, under the plan's."""
-    env: Dict[str, str] = dict(order["defaults"])
-    for name, value in os.environ.items():
-        if name not in order["unset"] and not name.startswith("HVDLAUNCH_"):
-            env[from_native(name)] = from_native(value)
-    env.update(order["env"])
-    env["PWD"] = from_native(os.getcwd())
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [from_native(BUNDLE), env.get("PYTHONPATH")]))
-    # So that `python` inside a shell script is the job's interpreter too.
-    programs = from_native(os.path.dirname(sys.executable))
-    path = env.get("PATH", os.defpath)
-    if programs not in path.split(os.pathsep):
-        env["PATH"] = programs + os.pathsep + path
-    return env

@@ -6,13 +6,13 @@ first optimizer starts to train, or failing that when the job ends.
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable
 
 from hvdlaunch.errors import HostError
 from hvdlaunch.plan.model import LaunchPlan
 from hvdlaunch.plan.placeholders import placeholders_in, variable
+from hvdlaunch.rates import refuse_scaling_twice
 
 
 class Ownership:
@@ -53,17 +53,7 @@ class Ownership:
         unclaimed, self._unclaimed = sorted(self._unclaimed), set()
         if "options" in plan.spec.skip_check:
             return []
-        if (
-            rate
-            and plan.lr
-            and plan.size > 1
-            and math.isclose(rate, plan.lr * plan.size, rel_tol=1e-4)
-        ):
-            raise HostError(
-                f"the optimizer runs at {rate:g}, which is the planned rate of {plan.lr:g} times "
-                f"{plan.size} ranks: the rate is scaled twice",
-                "remove `* hvd.size()` from the script, or pass {base_lr} instead of {lr}",
-            )
+        refuse_scaling_twice(rate or 0.0, plan.lr, plan.size)
         warnings = []
         for name in unclaimed:
             flag = "--" + name.replace("_", "-").replace(".", " ")

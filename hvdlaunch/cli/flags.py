@@ -58,7 +58,8 @@ class JobCommand(click.Command):
             unknown = ""
         if "--cluster" in seen and unknown == "--script":
             raise UsageError("--script is not needed", "put the script before its own flags")
-        if "--cluster" in seen and unknown.startswith("-") and unknown != "--":
+        # DeepSpeech's flags have underscores, so one with a dash inside is ours, misspelt.
+        if "--cluster" in seen and re.fullmatch(r"--?\w+", unknown):
             args = [*args[:place], "--", *args[place:]]  # The rest is DeepSpeech's.
         elif unknown in horovodrun.POINTERS:
             raise horovodrun.pointer(unknown)

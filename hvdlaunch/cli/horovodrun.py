@@ -18,7 +18,7 @@ class _Variable(NamedTuple):
 
 
 def _bytes(value: Value) -> int:
-    return int(values.non_negative(value) * (1 << 20))
+    return values.integer(0, 1 << 20)(value) << 20
 
 
 _VALUES = {

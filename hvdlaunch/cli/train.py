@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hvdlaunch.cli.flags import JobCommand, spec_from
-from hvdlaunch.errors import EXIT_DRAINED, EXIT_UNAVAILABLE, HostError, LaunchError
+from hvdlaunch.errors import EXIT_DRAINED, HostError, LaunchError
 from hvdlaunch.slurm import allocation, batchjob
 from hvdlaunch.spec.model import JobSpec
 from hvdlaunch.supervisor.cluster import Interrupted
@@ -35,7 +35,9 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
         return 0
     spec = spec_from(flags, words)
     if spec.head:
-        return _train_on_head(spec)
+        from hvdlaunch.cli.onhead import train_on_head
+
+        return train_on_head(spec)
     let_go = detach() if spec.detach else lambda console, folder: None
     console = Console()
     try:
@@ -52,34 +54,6 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
     finally:
         console.flush()
     return outcome.status
-
-
-def _train_on_head(spec: JobSpec) -> int:
-    from hvdlaunch.cli.logs import show_output
-    from hvdlaunch.supervisor.head import start_on_head
-    from hvdlaunch.supervisor.mirror import open_run
-
-    console = Console()
-    try:
-        folder = start_on_head(spec, console)
-        console.flush()
-        if spec.detach:
-            return 0
-        try:
-            with open_run(folder) as run:
-                show_output(run, None, follow=True)
-                status = run.status()
-        except LaunchError as error:
-            error.message = "no longer watching" + (
-                "" if isinstance(error, Interrupted) else ": " + error.message
-            )
-            error.message += f"\n  The job goes on on {spec.head}."
-            error.fix = "`hvdlaunch logs -f` watches it again, and `hvdlaunch stop` ends it"
-            raise
-        console.say(status["report"] or f"the launcher on {spec.head} is gone")
-        return EXIT_UNAVAILABLE if status["status"] is None else int(status["status"])
-    finally:
-        console.flush()
 
 
 def _carry_on_in_slurm(spec: JobSpec, outcome: Outcome, console: Console) -> None:

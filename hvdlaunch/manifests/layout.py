@@ -173,7 +173,7 @@ def _path_columns(
         found = sum(
             os.path.isfile(os.path.join(folder, to_native(cell)))
             for cell in relative
-            if "\0" not in cell
+            if not re.search("[\0\ud800-\udfff]", cell)
         )
         return found * 2 > len(relative)
 

@@ -47,7 +47,10 @@ def rewriter(manifest: Manifest) -> Optional[Callable[[bytes], bytes]]:
     if same_marks and not layout.paths:
         return None
     if layout.kind == "json":
-        return lambda raw: _encoded(json.dumps(resolved(manifest, raw), ensure_ascii=False))
+        # Half of a surrogate pair, as in a text that was cut short, stays an escape.
+        return lambda raw: json.dumps(resolved(manifest, raw), ensure_ascii=False).encode(
+            "utf-8", "backslashreplace"
+        )
     if layout.kind == "lines":
         return lambda raw: _encoded(resolved(manifest, raw))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from hvdlaunch.invocation import program_of
 from hvdlaunch.plan.model import HostPlan, LaunchPlan, RankPlan
 from hvdlaunch.plan.placeholders import fill, job_values, rank_values
 from hvdlaunch.spec.arguments import changed, span_of, values_of
@@ -19,12 +20,8 @@ def uses_job_interpreter(command: Sequence[str]) -> bool:
 
 def script_of(command: Sequence[str]) -> str | None:
     """The Python or shell file that a command runs, where that is plain to see."""
-    words = list(command)
-    if words and words[0] in (*_INTERPRETERS, "bash", "sh"):
-        words = [word for word in words[1:] if word not in ("-u", "-B", "-O", "-e", "-x")]
-    if words and words[0].endswith((".py", ".sh")) and "{" not in words[0]:
-        return words[0]
-    return None
+    program = program_of(command) or ""
+    return program if program.endswith((".py", ".sh")) and "{" not in program else None
 
 
 def rank_commands(plan: LaunchPlan, host: HostPlan) -> Iterator[tuple[RankPlan, list[str]]]:

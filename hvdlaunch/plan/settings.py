@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from hvdlaunch.errors import UsageError
 from hvdlaunch.plan.commands import config_files, script_of
-from hvdlaunch.spec.arguments import values_of
+from hvdlaunch.spec.arguments import span_of, values_of
 from hvdlaunch.spec.model import JobSpec
 from hvdlaunch.spec.presets import Preset
 from hvdlaunch.spec.values import Value
@@ -62,6 +62,23 @@ class Settings:
                 continue
             return "" if node is None else str(node)
         return None
+
+    def is_on(self, name: str) -> bool:
+        """A switch that is followed by the word `false` is still on."""
+        if name.startswith("-"):
+            span = span_of(self._words, name)
+            written = span and (self._words[span.start].partition("=")[2] or "true")
+        else:
+            written = self.stated(name)
+        return str(written or "false").lower() not in ("false", "0")
+
+    def has_unknown_defaults(self, name: str | None) -> bool:
+        """Whether the trainer may give this setting a value that the preset does not list."""
+        flag, entries = self._preset.more_defaults, self._preset.defaults
+        listed = any(
+            each.get("when") and all(map(self._holds, each["when"].items())) for each in entries
+        )
+        return bool(name and flag and self.is_on(flag) and self.stated(name) is None and not listed)
 
     def get(self, name: str | None) -> str | None:
         if name is None:

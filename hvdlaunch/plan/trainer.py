@@ -10,6 +10,7 @@ from typing import Any
 from hvdlaunch.errors import UsageError
 from hvdlaunch.facts import TrainerFacts
 from hvdlaunch.plan.model import Problem, RunIdentity, TrainerPlan
+from hvdlaunch.plan.placeholders import placeholders_in
 from hvdlaunch.plan.settings import Settings
 from hvdlaunch.rates import Batch, Scaling, resolve_batch
 from hvdlaunch.spec import values
@@ -21,7 +22,7 @@ from hvdlaunch.text import count
 def check_settings(preset: Preset, settings: Settings) -> None:
     for rule in preset.refuse:
         for name in rule["settings"]:
-            if (settings.stated(name) or "false").lower() not in ("false", "0"):
+            if settings.is_on(name):
                 raise UsageError(f"{name} cannot be used: {rule['message']}", rule["fix"])
 
 
@@ -56,14 +57,17 @@ class _Planner:
         seen = hashlib.sha256(marker.encode()).hexdigest()[:16]
         stored = self._run.trainer or {"marker": seen}
         resumes = bool(marker) and (self._spec.resume or seen != stored["marker"])
+        if marker and self._spec.fresh and not self._run.trainer:
+            raise UsageError(
+                f"--fresh cannot keep {preset.name} from loading what is in {settings.checkpoints}",
+                f"give {preset.checkpoints[0]} a new folder",
+            )
         if resumes:
             self._notes.append(f"{preset.name} resumes from {settings.checkpoints}")
             self._changes |= self._with_folder(preset.resume_args)
 
         batch, target = self._batch()
-        scaling, base_lr, passed = self._rate(batch, target)
-        if passed and not (resumes and passed == stored.get("lr")):
-            self._changes |= preset.new_lr_args
+        scaling, base_lr = self._rate(batch, target)
         self._even_out(batch)
         for flag in filter(settings.stated, preset.private):
             # A killed rank leaves a lock beside its cache, so an attempt starts a new one.
@@ -80,7 +84,7 @@ class _Planner:
                 for host, own in self._facts.items()
             },
             self._config,
-            {"marker": stored["marker"], "lr": passed},
+            stored,
             tuple(self._notes),
             tuple(self._problems()),
         )
@@ -110,16 +114,23 @@ class _Planner:
         derived = spec.global_batch_size and not preset.target_batch_size
         if derived and not settings.stated(preset.batch_size or "-"):
             own = None
+        if own and own_target is None and settings.has_unknown_defaults(preset.target_batch_size):
+            own = own if spec.global_batch_size or spec.accumulate else None
         per_rank = spec.batch_size or own
         if not preset.target_batch_size:
             batch = resolve_batch(size, per_rank, spec.accumulate, spec.global_batch_size)
+            if batch.accumulate > 1 and "accumulate" not in placeholders_in(spec):
+                raise UsageError(
+                    f"{preset.name} cannot accumulate, as in {batch.in_words()}",
+                    "leave out --accumulate, and give either --batch-size or --global-batch-size",
+                )
         elif not per_rank:
             if own == 0 or spec.global_batch_size or spec.accumulate:
                 raise UsageError(
                     f"{preset.name} needs a fixed batch size, so that all ranks accumulate alike",
                     f"add --batch-size, or set {preset.batch_size}",
                 )
-            self._notes.append(f"{preset.name}'s batch is not known; --batch-size would fix it")
+            self._notes.append(f"{preset.name}'s effective batch depends on its model")
             return Batch(size), own_target
         elif spec.accumulate:
             batch = resolve_batch(size, per_rank, spec.accumulate, spec.global_batch_size)
@@ -143,8 +154,8 @@ class _Planner:
             self._set(preset.target_batch_size, batch.effective)
         return batch, own_target
 
-    def _rate(self, batch: Batch, target: int | None) -> tuple[Scaling, float | None, float | None]:
-        """The scaling, the base rate, and the rate that is passed to the trainer."""
+    def _rate(self, batch: Batch, target: int | None) -> tuple[Scaling, float | None]:
+        """The scaling, and the base rate."""
         spec, preset, run = self._spec, self._preset, self._run
         scales = preset.multiplies_lr or "lr_scaling" in spec.given
         own = self._settings.number(preset.lr, values.positive) if scales else None
@@ -153,17 +164,18 @@ class _Planner:
         tuned_for = spec.base_batch_size or stored_batch or target or batch.per_rank
         scaling = Scaling(batch, spec.lr_scaling, tuned_for)
         if not base or not preset.lr:
-            return self._left_alone(scaling), base, None
+            return self._left_alone(scaling), base
         for name in filter(self._settings.stated, preset.lr_overridden_by):
             raise UsageError(f"{name} would override the planned rate", "remove it")
         times = self._size if preset.multiplies_lr else 1
         passed = float(f"{base * scaling.factor / times:.12g}")
         self._set(preset.lr, passed)
+        self._changes |= preset.lr_args
         if times > 1:
             self._notes.append(
                 f"{preset.name} multiplies its rate by {times} ranks, so it is given {passed:g}"
             )
-        return scaling, base, passed
+        return scaling, base
 
     def _left_alone(self, scaling: Scaling) -> Scaling:
         preset, given = self._preset, self._spec.given

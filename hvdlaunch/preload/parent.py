@@ -28,8 +28,8 @@ def main() -> None:
     request = json.loads(agent.recv(MESSAGE_BYTES).decode())
     set_title(["hvdlaunch-preloader"])
     initial = dict(os.environ)
-    script.enter_path(request["words"])
-    why = _load(request["imports"]) or (request["gpu"] and _unfit_for(request["gpu"]))
+    script.enter_path(request["target"])
+    why = _load(request["imports"]) or _unfit_for(request["gpu"])
     agent.send(json.dumps({"why": why or None}).encode())
     while not why:
         fds = _receive(agent)
@@ -60,11 +60,13 @@ def _load(imports: List[Any]) -> Optional[str]:
     return "a library starts a thread when it is imported" if threading.active_count() > 1 else None
 
 
-def _unfit_for(gpu: str) -> Optional[str]:
+def _unfit_for(gpu: Optional[str]) -> Optional[str]:
     """CUDA does not survive a fork."""
     for entry in os.listdir("/proc/self/fd"):
         if os.path.realpath("/proc/self/fd/" + entry).startswith(("/dev/nvidia", "/dev/dxg")):
             return "importing its libraries opens a GPU"
+    if not gpu:
+        return None
     pid = os.fork()
     if not pid:
         status = 1

@@ -10,19 +10,16 @@ import types
 from typing import Dict, List
 
 from hvdlaunch.agent.keeper import Forked
-from hvdlaunch.agent.preloadable import split_command
+from hvdlaunch.agent.preloadable import first_on_path
+from hvdlaunch.invocation import take_apart
 from hvdlaunch.runtime import hook
 from hvdlaunch.titles import set_title
 
 
-def enter_path(words: List[str]) -> None:
-    """`words` are `FILE` or `-m MODULE`, with any arguments."""
-    by_module = words[0] == "-m"
-    sys.argv = ["-m", *words[2:]] if by_module else list(words)
+def enter_path(target: List[str]) -> None:
+    sys.argv = target[:1]
     if not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(
-            0, os.getcwd() if by_module else os.path.dirname(os.path.realpath(words[0]))
-        )
+        sys.path.insert(0, first_on_path(target))
 
 
 def run(rank: Forked, initial: Dict[str, str]) -> None:
@@ -35,17 +32,21 @@ def run(rank: Forked, initial: Dict[str, str]) -> None:
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
 
-    words = split_command(rank.command)[1]
-    sys.argv = ["-m", *words[2:]] if words[0] == "-m" else words
+    _, target, arguments = take_apart(rank.command[1:])
+    sys.argv = [target[0], *arguments]
     vars(sys)["orig_argv"] = rank.command
     main = sys.modules["__main__"] = types.ModuleType("__main__")
+    if "__mp_main__" in sys.modules:  # under which multiprocessing's children know it
+        sys.modules["__mp_main__"] = main
     vars(main).update(__builtins__=builtins, __annotations__={})
     hook.wake()
     try:
-        if words[0] == "-m":
-            vars(runpy)["_run_module_as_main"](words[1])
+        if target[0] == "-m":
+            vars(runpy)["_run_module_as_main"](target[1])
         else:
-            path = os.path.join(os.getcwd(), words[0]) if sys.hexversion >= 0x03090000 else words[0]
+            path = (
+                os.path.join(os.getcwd(), target[0]) if sys.hexversion >= 0x03090000 else target[0]
+            )
             loader = importlib.machinery.SourceFileLoader("__main__", path)
             vars(main).update(__file__=path, __cached__=None, __loader__=loader)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))

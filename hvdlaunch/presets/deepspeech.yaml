@@ -7,7 +7,7 @@ batch_size: --train_batch_size
 lr: --learning_rate
 multiplies_lr: true
 # Its checkpoints hold the rate, and it otherwise prefers theirs.
-new_lr_args: {--force_initialize_learning_rate: true}
+lr_args: {--force_initialize_learning_rate: true}
 
 rows: --train_files
 row_limit: --limit_train
@@ -19,7 +19,6 @@ resume_args:
   --load_checkpoint_dir: "{checkpoints}"
   --drop_source_layers: false
   --load_cudnn: false
-  --force_initialize_learning_rate: false
 # Rank 0 broadcasts every variable, so a host with a disk of its own needs no checkpoint.
 no_checkpoint_args: {--load_train: init}
 

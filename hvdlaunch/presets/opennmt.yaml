@@ -15,7 +15,8 @@ checkpoints: [--model_dir, model_dir]
 checkpoints_under: --run_dir
 resume_args: {--checkpoint_path: false, --continue_from_checkpoint: false}
 
-# What --auto_config gives the catalogue's models.
+# What --auto_config gives the catalogue's models. Of other models it is not known.
+more_defaults: --auto_config
 defaults:
   - when: {--auto_config: "true", --model_type: Transformer.*}
     values: {train.batch_size: 3072, train.batch_type: tokens,

@@ -13,6 +13,7 @@ from typing import Any
 from hvdlaunch.errors import HostError
 from hvdlaunch.runtime import watchdog
 from hvdlaunch.runtime.imports import after_import, replace_everywhere
+from hvdlaunch.runtime.settings import given, setting
 
 _METHODS = {
     "fit": "fit",
@@ -27,7 +28,7 @@ def install() -> None:
     after_import("tensorflow", _prepare_tensorflow)
     for package in ("keras", "tf_keras"):
         after_import(package, _intercept)
-    if os.environ["HVDLAUNCH_RANK"] == "1" and hasattr(sys, "addaudithook"):
+    if setting("rank") == "1" and hasattr(sys, "addaudithook"):
         sys.addaudithook(functools.partial(_notice_writing, os.getcwd() + os.sep, set()))
 
 
@@ -51,12 +52,11 @@ def _intercept(keras: Any) -> None:
 
 def _prepare_tensorflow(tf: Any) -> None:
     """A dataset that is shuffled without a seed must come in one order, to be dealt out."""
-    given = "seed" in os.environ.get("HVDLAUNCH_GIVEN", "").split(",")
-    own = zlib.crc32(os.environ["HVDLAUNCH_RUN_ID"].encode()) // 2
-    seed = int(os.environ["HVDLAUNCH_SEED"]) if given else own
+    own = zlib.crc32(setting("run_id").encode()) // 2
+    seed = setting("seed", 0, int) if "seed" in given() else own
     if hasattr(tf.random, "set_seed"):
         tf.random.set_seed(seed)
-    if given:
+    if "seed" in given():
         for module in ("random", "numpy.random"):
             importlib.import_module(module).seed(seed)
     replace_everywhere(
@@ -70,10 +70,10 @@ def _keep_own_gpu(module: Any) -> None:
 
     @functools.wraps(original)
     def initialize(*arguments: Any, **keywords: Any) -> Any:
-        own, asked = os.environ.get("HVDLAUNCH_GPU"), os.environ.get("CUDA_VISIBLE_DEVICES")
+        own, asked = setting("gpu"), os.environ.get("CUDA_VISIBLE_DEVICES")
         if own and asked not in (own, "", "-1"):
             os.environ["CUDA_VISIBLE_DEVICES"] = own
-            if os.environ["HVDLAUNCH_RANK"] == "0":
+            if setting("rank") == "0":
                 words = "each rank keeps its own GPU, whatever the script's CUDA_VISIBLE_DEVICES"
                 print("hvdlaunch: --auto: " + words, file=sys.stderr)
         return original(*arguments, **keywords)

@@ -9,9 +9,10 @@ from typing import Any, Iterator
 import tensorflow as tf
 
 from hvdlaunch.runtime import channel, collectives, models
-from hvdlaunch.runtime.generation import KERAS_3
-from hvdlaunch.runtime.job import JobError, init, say, setting
+from hvdlaunch.runtime.generation import APPLY
+from hvdlaunch.runtime.job import JobError, init, say
 from hvdlaunch.runtime.loop import Loop
+from hvdlaunch.runtime.settings import setting
 
 
 @functools.lru_cache(maxsize=None)
@@ -24,8 +25,7 @@ def _join() -> None:
         f"--auto: {job.size} ranks, {where}, start from rank 0's weights and average their "
         "gradients. What fit() is given is dealt out among them. Only rank 0 saves and logs"
     )
-    entry = "apply" if KERAS_3 else "apply_gradients"
-    original = getattr(tf.keras.optimizers.Optimizer, entry)
+    original = getattr(tf.keras.optimizers.Optimizer, APPLY)
 
     @functools.wraps(original)
     def apply(*arguments: Any, **keywords: Any) -> Any:
@@ -37,7 +37,7 @@ def _join() -> None:
             )
         return original(*arguments, **keywords)
 
-    setattr(tf.keras.optimizers.Optimizer, entry, tf.autograph.experimental.do_not_convert(apply))
+    setattr(tf.keras.optimizers.Optimizer, APPLY, tf.autograph.experimental.do_not_convert(apply))
 
 
 def fit(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Dict, Optional, Set
 
 from hvdlaunch import wire
 from hvdlaunch.errors import LaunchError
+from hvdlaunch.runtime.settings import setting
 
 _sockets: Dict[int, Optional[socket.socket]] = {}  # by pid: a forked child must not share one
 _reported: Set[str] = set()
@@ -38,7 +39,7 @@ def report(event: str, **detail: Any) -> None:
     with _sending, contextlib.suppress(OSError):
         line = _socket()
         if line:
-            rank = int(os.environ.get("HVDLAUNCH_RANK", "0"))
+            rank = setting("rank", 0, int)
             line.sendall(wire.encode({"type": event, "rank": rank, "pid": os.getpid(), **detail}))
 
 

@@ -12,7 +12,8 @@ import tensorflow as tf
 from hvdlaunch.runtime import channel, collectives
 from hvdlaunch.runtime import checkpoint_files as files
 from hvdlaunch.runtime.checkpoint_files import CHECKPOINT_FORMAT, Name, Snapshot
-from hvdlaunch.runtime.job import JobError, ScriptError, init, setting, warn
+from hvdlaunch.runtime.job import JobError, ScriptError, init, warn
+from hvdlaunch.runtime.settings import setting
 
 _stages: Counter[str] = collections.Counter()  # how many loops have used each directory
 

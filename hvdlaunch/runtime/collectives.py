@@ -1,6 +1,7 @@
 """The few collectives that the library is built from. Every rank must call them in one order."""
 
 import contextlib
+import inspect
 import io
 import json
 from typing import Any, Dict, Iterator, List, Sequence
@@ -9,6 +10,8 @@ import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow as tf
 from horovod.tensorflow import mpi_ops
+
+from hvdlaunch.runtime.job import JobError
 
 ALL = hvd.global_process_set
 _CHUNK_BYTES = 64 << 20
@@ -67,10 +70,26 @@ def concatenated(tensor: Any, name: str, among: Any = ALL) -> Any:
 def gather_bytes(data: bytes, among: Any = ALL) -> List[bytes]:
     if size_of(among) == 1:
         return [data]
+    caller: Any = inspect.currentframe()
+    while caller.f_globals is globals():
+        caller = caller.f_back
+    data = (
+        f"{caller.f_globals['__name__'].rpartition('.')[2]}.{caller.f_code.co_name} ".encode()
+        + data
+    )
     with tf.init_scope(), tf.device("/cpu:0"):
         own = np.frombuffer(len(data).to_bytes(8, "big") + data, np.uint8)
         stream = io.BytesIO(hvd.allgather(tf.constant(own), process_set=among).numpy().tobytes())
-    return [stream.read(int.from_bytes(stream.read(8), "big")) for _ in range(size_of(among))]
+    sizes = (int.from_bytes(stream.read(8), "big") for _ in range(size_of(among)))
+    places, _, values = zip(*(stream.read(size).partition(b" ") for size in sizes))
+    for rank, place in enumerate(places):
+        if place != places[0]:
+            raise JobError(
+                f"ranks 0 and {rank} are at different points of the script "
+                f"(in {places[0].decode()} and {place.decode()})",
+                "make every rank call fit and hl.shard, and under --auto also load the same files",
+            )
+    return list(values)
 
 
 def gather(value: Any, among: Any = ALL) -> List[Any]:

@@ -11,9 +11,11 @@ import tensorflow as tf
 from hvdlaunch.runtime import callbacks as adapt
 from hvdlaunch.runtime import collectives, consensus, sources
 from hvdlaunch.runtime.checkpoint import Checkpoint
-from hvdlaunch.runtime.job import ScriptError, init, say, setting
+from hvdlaunch.runtime.generation import innermost
+from hvdlaunch.runtime.job import ScriptError, init, say
 from hvdlaunch.runtime.loop import Epoch, Loop
 from hvdlaunch.runtime.metrics import Totals, examples_in
+from hvdlaunch.runtime.settings import setting
 from hvdlaunch.runtime.sharding import Shard, shard
 from hvdlaunch.runtime.training import Training
 
@@ -44,6 +46,10 @@ def fit(
 ) -> Any:
     """The last three are Keras 2's, for generators, and have no effect."""
     model = training.model
+    if setting("auto") and not init().data:  # The script counted them for all of the data.
+        steps_per_epoch, validation_steps = (
+            steps and -(-steps // init().size) for steps in (steps_per_epoch, validation_steps)
+        )
     rows = _packed(x, y, sample_weight)
     if validation_split and validation_data is None:
         rows, validation_data = _split(rows, validation_split)
@@ -89,7 +95,7 @@ def fit(
             watchers.on_epoch_end(epoch.number, logs)
             loop.stopped = model.stop_training = any(collectives.gather(bool(model.stop_training)))
     training.passes = data.passes
-    inner = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    inner = innermost(model.optimizer)
     if epochs > 0 and getattr(inner, "use_ema", False):
         inner.finalize_variable_values(model.trainable_weights)
     watchers.on_train_end(logs=logs)

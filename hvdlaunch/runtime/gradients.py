@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from hvdlaunch.runtime import collectives
 from hvdlaunch.runtime.exchange import Exchange
-from hvdlaunch.runtime.generation import KERAS_3, raw
+from hvdlaunch.runtime.generation import APPLY, KERAS_3, innermost, raw
 
 _numbers: DefaultDict[int, Iterator[int]] = collections.defaultdict(itertools.count)
 
@@ -75,14 +75,10 @@ class Reducer:
         self._after_pass = after_pass
         self._before_first = before_first
         self._after_update = after_update
-        # Counted for each process set, since a rank makes no optimizer for one that it is not in.
-        place = exchange.among.process_set_id or 0
-        self._number = f"{place}_{next(_numbers[place])}"
         self._groups: Dict[Tuple[int, ...], _Group] = {}
-        entry = "apply" if KERAS_3 else "apply_gradients"
-        self._original = getattr(optimizer, entry)
+        self._original = getattr(optimizer, APPLY)
         hook = self._apply if KERAS_3 else self._apply_gradients
-        object.__setattr__(optimizer, entry, tf.autograph.experimental.do_not_convert(hook))
+        object.__setattr__(optimizer, APPLY, tf.autograph.experimental.do_not_convert(hook))
 
     def _apply(
         self, grads: Sequence[Any], trainable_variables: Optional[Sequence[Any]] = None
@@ -147,7 +143,9 @@ class Reducer:
                 build(self._optimizer, weights)
                 if not self._groups:
                     self._before_first()
-                name = f"optimizer{self._number}_{len(self._groups)}"
+                # Numbered by use, since some ranks may make optimizers that others do not.
+                place = self._exchange.among.process_set_id or 0
+                name = f"optimizer{place}_{next(_numbers[place])}"
                 self._groups[key] = _Group(
                     name, gradients, weights, self._accumulate, self._exchange.among
                 )
@@ -191,7 +189,7 @@ def build(optimizer: Any, weights: Sequence[Any]) -> None:
         with tf.keras.name_scope(optimizer.name):
             optimizer.build(list(weights))
     elif not KERAS_3:
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = innermost(optimizer)
         if not getattr(inner, "_built", False):
             inner.build(list(weights))
 

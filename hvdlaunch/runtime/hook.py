@@ -14,6 +14,7 @@ from typing import Any, Iterator, Optional
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.runtime import auto, channel, meter, watchdog
 from hvdlaunch.runtime.imports import after_import
+from hvdlaunch.runtime.settings import setting
 from hvdlaunch.wire import HOROVOD_THREAD, STACK_SIGNAL_OFFSET
 
 _TRACEBACK_CHARACTERS = 16000
@@ -49,7 +50,7 @@ def wake() -> None:
         after_import(module, functools.partial(_report_training, owner, method))
     for module, repair in _REPAIRS.items():
         after_import(module, functools.partial(_mend, repair))
-    if os.environ.get("HVDLAUNCH_AUTO"):
+    if setting("auto"):
         auto.install()
 
 
@@ -75,9 +76,7 @@ def _report_exceptions() -> None:
 def _offer_stacks(joining: bool) -> None:
     if hasattr(signal, "SIGRTMIN"):
         with contextlib.suppress(OSError):
-            path = os.path.join(
-                os.path.dirname(os.environ["HVDLAUNCH_SOCKET"]), f"stack-{os.getpid()}"
-            )
+            path = os.path.join(os.path.dirname(setting("socket")), f"stack-{os.getpid()}")
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             faulthandler.register(signal.SIGRTMIN + STACK_SIGNAL_OFFSET, fd)
             channel.report("dumper", joining=joining)
@@ -138,8 +137,8 @@ def _report_training(owner: str, method: str, module: Any) -> None:
         if not reported:
             reported = True
             channel.report("training", rate=_rate_of(optimizer))
-            if os.environ.get("HVDLAUNCH_BENCH") and os.environ["HVDLAUNCH_RANK"] == "0":
-                meter.start(optimizer, float(os.environ["HVDLAUNCH_BENCH"]))
+            if setting("bench") and setting("rank") == "0":
+                meter.start(optimizer, setting("bench", kind=float))
         return original(optimizer, *arguments, **keywords)
 
     # AutoGraph would try to rewrite the wrapper into a graph.

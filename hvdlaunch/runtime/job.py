@@ -2,13 +2,14 @@
 
 import os
 import sys
-from typing import Any, Dict, FrozenSet, NamedTuple, Optional
+from typing import Any, Dict, NamedTuple, Optional
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
 from hvdlaunch.errors import HostError, LaunchError
 from hvdlaunch.runtime import devices
+from hvdlaunch.runtime.settings import given, setting
 
 _LAUNCHERS = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
@@ -48,16 +49,6 @@ class Job(NamedTuple):
 
 
 _job: Optional[Job] = None
-
-
-def setting(name: str, default: Any = None, kind: Any = str) -> Any:
-    text = os.environ.get("HVDLAUNCH_" + name.upper())
-    return kind(text) if text else default
-
-
-def given() -> FrozenSet[str]:
-    """The options that the user set, which win over the script's own choices."""
-    return frozenset(setting("given", "").split(","))
 
 
 def init(seed: Optional[int] = None) -> Job:

@@ -11,9 +11,10 @@ from typing import Any, Callable, Dict, Iterator, Optional
 import numpy as np
 import tensorflow as tf
 
-from hvdlaunch.rates import SCALINGS, Batch, Scaling
-from hvdlaunch.runtime.generation import raw
-from hvdlaunch.runtime.job import JobError, ScriptError, given, init, say, setting, warn
+from hvdlaunch.rates import SCALINGS, Batch, Scaling, refuse_scaling_twice
+from hvdlaunch.runtime.generation import innermost, raw
+from hvdlaunch.runtime.job import ScriptError, init, say, warn
+from hvdlaunch.runtime.settings import given, setting
 
 Schedule = tf.keras.optimizers.schedules.LearningRateSchedule
 _LARGE_FACTOR = 8
@@ -26,6 +27,9 @@ class _Scaled(Schedule):  # type: ignore[misc,valid-type]
     def __init__(self, schedule: Any, gain: Any) -> None:
         self._schedule = schedule
         self._gain = gain
+        # Under --auto it was written for one GPU's steps, and must end where it did.
+        job = init()
+        self._pace = job.size * job.accumulate if setting("auto") and not job.data else 1
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -35,7 +39,7 @@ class _Scaled(Schedule):  # type: ignore[misc,valid-type]
         return getattr(object.__getattribute__(self, "_schedule"), name)
 
     def __call__(self, step: Any) -> Any:
-        rate = tf.convert_to_tensor(self._schedule(step), dtype_hint=tf.float32)
+        rate = tf.convert_to_tensor(self._schedule(step * self._pace), dtype_hint=tf.float32)
         return rate * tf.cast(self._gain, rate.dtype)
 
     def get_config(self) -> Any:
@@ -64,7 +68,7 @@ class Rate:
     ) -> None:
         """--lr replaces the rate of a model's `first` optimizer. Others keep their ratio to it."""
         job = init()
-        self._optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        self._optimizer = innermost(optimizer)
         self._level, self._multiplier, self._progress, self._increment, self._gain = (
             tf.Variable(0.0, dtype=tf.float64, trainable=False) for _ in range(5)
         )
@@ -76,17 +80,8 @@ class Rate:
         self.base: float = (
             self._own * first.base / first._own if first else setting("base_lr", self._own, float)
         )
-        if (
-            job.lr
-            and job.size > 1
-            and not first
-            and math.isclose(self._own, job.lr * job.size, rel_tol=1e-5)
-        ):
-            raise JobError(
-                f"the script sets its optimizer to {self._own:g}, which is the planned rate of "
-                f"{job.lr:g} times {job.size} ranks: the rate is scaled twice",
-                "remove `* hvd.size()` from the script",
-            )
+        if not first:
+            refuse_scaling_twice(self._own, job.lr, job.size)
         if scaling not in (None, *SCALINGS):
             raise ScriptError(f"unknown scaling {scaling!r}", "use one of: " + ", ".join(SCALINGS))
         planned = job.lr or "lr_scaling" in given()

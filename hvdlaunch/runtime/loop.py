@@ -15,8 +15,9 @@ from hvdlaunch.runtime import channel, collectives, consensus, guards
 from hvdlaunch.runtime.checkpoint import Checkpoint
 from hvdlaunch.runtime.checkpoint_files import Snapshot
 from hvdlaunch.runtime.consensus import Verdict
-from hvdlaunch.runtime.job import init, say, setting
+from hvdlaunch.runtime.job import init, say
 from hvdlaunch.runtime.pace import Pace
+from hvdlaunch.runtime.settings import setting
 from hvdlaunch.runtime.sharding import Shard
 
 if TYPE_CHECKING:

@@ -43,8 +43,7 @@ def _counter(optimizer: Any) -> Callable[[], int]:
     tf = sys.modules["tensorflow"]
     with tf.init_scope():
         if tf.executing_eagerly() and hasattr(optimizer, "iterations"):
-            variable = optimizer.iterations
-            return lambda: int(variable.numpy())
+            return lambda: int(optimizer.iterations.numpy())
     runs = [0]
     original = tf.compat.v1.Session.run
 

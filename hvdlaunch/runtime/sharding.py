@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from hvdlaunch.manifests.rows import Manifest
 from hvdlaunch.runtime import channel, collectives, sources
-from hvdlaunch.runtime.job import JobError, ScriptError, init, say, setting, warn
+from hvdlaunch.runtime.job import JobError, ScriptError, init, say, warn
+from hvdlaunch.runtime.settings import setting
 from hvdlaunch.runtime.sources import Turn
 from hvdlaunch.shards import padded_length
 

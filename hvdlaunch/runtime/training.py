@@ -9,6 +9,7 @@ from hvdlaunch.runtime import channel, collectives, variables
 from hvdlaunch.runtime.checkpoint import Checkpoint
 from hvdlaunch.runtime.checkpoint_files import Snapshot
 from hvdlaunch.runtime.exchange import Exchange
+from hvdlaunch.runtime.generation import innermost
 from hvdlaunch.runtime.gradients import Reducer, build
 from hvdlaunch.runtime.job import JobError, ScriptError, init
 from hvdlaunch.runtime.learning_rate import Rate
@@ -76,7 +77,7 @@ class Training:
         job = init()
         self.optimizers = list(optimizers)
         for optimizer in optimizers:
-            inner = getattr(optimizer, "inner_optimizer", optimizer)
+            inner = innermost(optimizer)
             if not isinstance(inner, tf.keras.optimizers.Optimizer):
                 raise ScriptError(
                     f"{type(inner).__module__}.{type(inner).__name__} cannot be distributed",
@@ -97,7 +98,7 @@ class Training:
     def _hook(self, optimizer: Any, accumulate: int) -> None:
         choices = self._choices
         # Compiling again around the same inner optimizer must not scale it again.
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        inner = innermost(optimizer)
         if inner in _rates:
             raise ScriptError(
                 "this optimizer is distributed already, and is now wrapped in another",

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.runtime import collectives
-from hvdlaunch.runtime.generation import KERAS_3, raw
+from hvdlaunch.runtime.generation import KERAS_3, innermost, raw
 from hvdlaunch.runtime.job import JobError, init
 
 
@@ -45,7 +45,7 @@ def of_optimizer(optimizer: Any) -> List[Any]:
 
 def places_of(optimizer: Any, among: Sequence[Any]) -> List[int]:
     """Which of these weights the optimizer was built for, in its own order."""
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = innermost(optimizer)
     order = getattr(inner, "_trainable_variables_indices" if KERAS_3 else "_index_dict", {})
     places = {inner._var_key(weight): place for place, weight in enumerate(among)}
     return [places[key] for key in sorted(order, key=order.__getitem__) if key in places]

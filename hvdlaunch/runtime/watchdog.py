@@ -8,6 +8,7 @@ from typing import Any
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.runtime import channel, devices
 from hvdlaunch.runtime.imports import after_import
+from hvdlaunch.runtime.settings import setting
 
 _COLLECTIVES = (
     "allreduce",
@@ -22,12 +23,10 @@ _COLLECTIVES = (
 
 
 def install() -> None:
-    if os.environ.get("HVDLAUNCH_DEVICE") == "gpu" and "gpu-use" not in os.environ.get(
-        "HVDLAUNCH_SKIP_CHECK", ""
-    ):
+    if setting("device") == "gpu" and "gpu-use" not in setting("skip_check", ""):
         after_import("tensorflow.python.eager.context", _watch_eager_context)
         after_import("tensorflow.python.client.session", _watch_sessions)
-    if os.environ.get("HVDLAUNCH_REDUCE_ON") == "cpu":
+    if setting("reduce_on") == "cpu":
         after_import("horovod.tensorflow.mpi_ops", _reduce_on_cpu)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import hvdlaunch
 from hvdlaunch.errors import UsageError
+from hvdlaunch.invocation import program_of
 from hvdlaunch.spec import readers, values
 from hvdlaunch.spec.values import Value
 
@@ -24,7 +25,6 @@ _PROGRAMS = {
     "onmt-main": "opennmt",
     "opennmt.bin.main": "opennmt",
 }
-_INTERPRETER = re.compile(r"python[\d.]*|-[uBOm]")
 
 Reader = Callable[[Value], Any]
 
@@ -81,7 +81,7 @@ class Preset:
     lr: str | None = _key(values.word)
     multiplies_lr: bool = _key(values.switch, default=False)
     lr_overridden_by: list[str] = _key(_words, list)
-    new_lr_args: Changes = _key(readers.changed_flags, dict)
+    lr_args: Changes = _key(readers.changed_flags, dict)
     rows: str | None = _key(values.word)
     row_limit: str | None = _key(values.word)
     private: list[str] = _key(_words, list)
@@ -89,6 +89,7 @@ class Preset:
     checkpoints_under: str | None = _key(values.word)
     resume_args: Changes = _key(readers.changed_flags, dict)
     no_checkpoint_args: Changes = _key(readers.changed_flags, dict)
+    more_defaults: str | None = _key(values.word)
     defaults: list[dict[str, Any]] = _key(_entries(when=_patterns, values=_texts), list)
     requires: list[dict[str, Any]] = _key(_entries(files=_words, text=values.word, **_ADVICE), list)
     refuse: list[dict[str, Any]] = _key(_entries(settings=_words, **_ADVICE), list)
@@ -96,8 +97,7 @@ class Preset:
 
 
 def recognise(command: Sequence[str]) -> str | None:
-    names = (os.path.basename(word) for word in command)
-    name = _PROGRAMS.get(next((name for name in names if not _INTERPRETER.fullmatch(name)), ""))
+    name = _PROGRAMS.get(os.path.basename(program_of(command) or ""))
     return None if name == "opennmt" and "train" not in command else name
 
 

@@ -10,6 +10,7 @@ from hvdlaunch import ranges
 from hvdlaunch.errors import UsageError
 from hvdlaunch.spec.values import Value, assignments, items, mapping, matching, shaped, text, word
 
+_LONGEST_LINE = 100_000
 user = matching(r"\w[\w.@\\$-]{0,255}", "a user name", "use letters, digits, `.`, `_` and `-`")
 interface = matching(
     r"[\w.:-]{1,15}(,[\w.:-]{1,15})*",
@@ -63,6 +64,8 @@ def command(value: Value) -> tuple[str, ...]:
     """A list of arguments, or one line that is split as a shell would split it."""
     if isinstance(value.content, list):
         return tuple(text(item) for item in value.content)
+    if len(text(value)) > _LONGEST_LINE:  # which would also take shlex minutes
+        raise value.error("the line is too long", "write it as a list of arguments")
     try:
         return tuple(shlex.split(text(value)))
     except ValueError as error:

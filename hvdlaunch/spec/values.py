@@ -102,7 +102,7 @@ def integer(lowest: int, highest: int = _LARGEST) -> Callable[[Value], int]:
     @shaped(type="integer", minimum=lowest, maximum=highest)
     def read(value: Value) -> int:
         written = text(value).strip()
-        if not re.fullmatch(r"[-+]?[0-9]{1,18}(_[0-9]{3})*(\.0+)?", written):
+        if not re.fullmatch(r"[-+]?[0-9]{1,18}(_[0-9]{3}){0,6}(\.0+)?", written):
             raise value.error(f"{written!r} is not a whole number", "write digits only, as in 4")
         number = int(written.partition(".")[0])
         if number < lowest:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import NamedTuple
 
 from hvdlaunch.checks.preflight import enforce, preflight
@@ -37,6 +38,8 @@ class Trial(NamedTuple):
 
 def bench(spec: JobSpec, seconds: float, console: Console) -> list[Trial]:
     """From the smallest to the largest."""
+    if spec.head or spec.detach:
+        console.warn("bench runs here and in the foreground, whatever `head` and `detach` say")
     hosts = tuple(
         dataclasses.replace(host, env=host.env | {"HVDLAUNCH_BENCH": str(seconds)})
         for host in hosts_needed(spec)
@@ -83,7 +86,10 @@ def _measure(cluster: Cluster, plan: LaunchPlan, console: Console) -> Trial:
     rates = [event.detail["updates_per_second"] for event in events if event.kind == "measured"]
     if outcome.state == "stopped":
         raise Interrupted(outcome.status - 128 if outcome.status > 128 else 15)
-    if not rates and outcome.status:
+    before = itertools.takewhile(lambda event: event.kind != "measured", events)
+    if outcome.status and (
+        not rates or any(each.kind in ("exception", "refused") for each in before)
+    ):
         raise HostError(outcome.report, outcome.fix)
     if not rates:
         raise LaunchError("the job ended before any update was timed", "let it train for longer")

@@ -13,7 +13,7 @@ import hvdlaunch
 
 TRAVELS = (
     *("__init__.py", "errors.py", "packages.py", "rates.py", "shards.py", "text.py", "wire.py"),
-    *("checksums.py", "keras.py", "titles.py", "trainerfiles.py"),
+    *("checksums.py", "invocation.py", "keras.py", "titles.py", "trainerfiles.py"),
     *("agent", "example", "manifests", "preload", "runtime", "stack"),
 )
 """All of this must run on Python 3.6."""

@@ -42,7 +42,17 @@ results["saved"] = os.path.exists(private)
 model.fit(tf.data.Dataset.from_tensor_slices((X, Y)).batch(BATCH).take(96 // BATCH), verbose=0)
 results["loaded, then a dataset"] = flat(model)
 
+model = compiled()
+steps = 96 // BATCH
+model.compile(sgd(keras.optimizers.schedules.CosineDecay(RATE, steps)), "mse")
+endless = tf.data.Dataset.from_tensor_slices((X[:96], Y[:96])).batch(BATCH).repeat()
+model.fit(endless, steps_per_epoch=steps, verbose=0)
+results["counted in steps"] = flat(model)
+
 if "HOROVOD_RANK" in os.environ:
+    results["one rank loads"] = refusal(
+        lambda: model.fit(X, Y) if RANK else model.load_weights(private)
+    )
     results["order"] = [float(x[0]) for x, _ in shuffled]
     results["generator"] = refusal(lambda: compiled().fit((X, Y) for _ in range(3)))
     results["other data"] = refusal(lambda: compiled().fit(X[np.random.permutation(len(X))], Y))

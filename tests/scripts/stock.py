@@ -158,7 +158,7 @@ def loaded_model():
     model = made()
     model.compile(hvd.DistributedOptimizer(sgd(0.1)), "mse", jit_compile=True)
     model.save(f"model-{RANK}.keras")
-    return fitted(hvd.load_model(f"model-{RANK}.keras"), None), ALONE
+    return fitted(model if RANK else hvd.load_model("model-0.keras"), None), ALONE
 
 
 @trial

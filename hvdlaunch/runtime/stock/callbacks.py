@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hvdlaunch.runtime.generation import KERAS_3, raw
+from hvdlaunch.runtime.generation import KERAS_3, innermost, raw
 
 _BACKEND = types.SimpleNamespace(
     constant=lambda value, name=None: tf.cast(value, tf.keras.backend.floatx()),
@@ -25,7 +25,7 @@ def _velocities(optimizer: Any) -> Any:
 def _adjust_learning_rate(callback: Any, epoch: float) -> None:
     """Momentum is a constant in Keras 3, so its correction is applied to the velocities."""
     optimizer = callback.model.optimizer
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = innermost(optimizer)
     old = float(optimizer.learning_rate.numpy())
     optimizer.learning_rate = callback.initial_lr * callback.multiplier(epoch)
     new, velocities = float(optimizer.learning_rate.numpy()), _velocities(optimizer)

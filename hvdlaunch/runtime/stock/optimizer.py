@@ -11,9 +11,10 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 
 from hvdlaunch.runtime.exchange import Exchange
-from hvdlaunch.runtime.generation import KERAS_3, raw
+from hvdlaunch.runtime.generation import KERAS_3, innermost, raw
 from hvdlaunch.runtime.gradients import Reducer
-from hvdlaunch.runtime.job import ScriptError, setting
+from hvdlaunch.runtime.job import ScriptError
+from hvdlaunch.runtime.settings import setting
 from hvdlaunch.runtime.stock.core import reduced_by_a_tape
 
 
@@ -96,7 +97,7 @@ def _exchange_of(optimizer: Any) -> Optional[_Stock]:
 def _distribute(optimizer: Any, exchange: _Stock) -> Any:
     def count_the_pass() -> None:
         """Horovod's optimizer counts passes as iterations, and schedules are written for that."""
-        getattr(optimizer, "inner_optimizer", optimizer)._iterations.assign_add(1)
+        innermost(optimizer)._iterations.assign_add(1)
 
     def register_local_var(variable: Any) -> None:
         exchange.local.add(id(raw(variable)))
@@ -157,7 +158,7 @@ def _watch_fit() -> None:
             and type(model).train_step is tf.keras.Model.train_step
             and hvd.is_initialized()
             and hvd.rank() == 1
-            and "independent" not in setting("given", "")
+            and not setting("independent")
         ):
             print(
                 f"warning: the optimizer of `{model.name}` is not distributed, so each rank trains "

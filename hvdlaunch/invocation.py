@@ -1,0 +1,36 @@
+"""Take apart a command line of Python's."""
+
+import os
+import re
+from typing import List, NamedTuple, Optional, Sequence
+
+_INTERPRETER = re.compile(r"python[\d.]*")
+
+
+class Invocation(NamedTuple):
+    options: List[str]
+    """The interpreter's own."""
+    target: List[str]
+    """`FILE`, `-m MODULE` or `-c CODE`. Empty if there is none."""
+    arguments: List[str]
+
+
+def is_python(program: str) -> bool:
+    return bool(_INTERPRETER.fullmatch(os.path.basename(program)))
+
+
+def take_apart(words: Sequence[str]) -> Invocation:
+    """`words` follow the interpreter's name."""
+    start = 0
+    while start < len(words) and words[start].startswith("-") and words[start] not in ("-m", "-c"):
+        start += 2 if words[start] in ("-W", "-X") else 1
+    end = start + (2 if words[start : start + 1] and words[start] in ("-m", "-c") else 1)
+    return Invocation(list(words[:start]), list(words[start:end]), list(words[end:]))
+
+
+def program_of(command: Sequence[str]) -> Optional[str]:
+    """The script or module that Python or a shell is given, or else the program itself."""
+    if command and (is_python(command[0]) or command[0] in ("bash", "sh")):
+        target = take_apart(command[1:]).target
+        return target[-1] if target and target[0] != "-c" else None
+    return command[0] if command else None
