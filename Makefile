@@ -20,7 +20,6 @@ test: .venv/installed-dev
 	tests/prepare.sh system
 	$(MAKE) lint
 	$(BIN)/python -m compileall -q hvdlaunch
-	$(SETUP)
 	tests/prepare.sh environments
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 

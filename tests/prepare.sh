@@ -48,15 +48,24 @@ environment() {
     fi
 }
 
-environments() {
-    if command -v mpicxx >/dev/null; then
-        .venv/bin/hvdlaunch setup --cpu --mpi
-    fi
+older_environments() {
     environment .venv-py36 3.6
     environment .venv-keras2 3.11 3.10
     if [ -x .venv-keras2/bin/python ]; then
         .venv/bin/hvdlaunch setup --cpu --python .venv-keras2/bin/python --tensorflow 2.15
     fi
+}
+
+# Side by side, since much of a set-up uses only one core.
+environments() {
+    local mpi=() status=0
+    if command -v mpicxx >/dev/null; then
+        mpi=(--mpi)
+    fi
+    older_environments &
+    .venv/bin/hvdlaunch setup --cpu "${mpi[@]}" || status=$?
+    wait $!
+    [ $status = 0 ] || return $status
     [ "$(id -u)" = 0 ] || echo "The tests on SSH hosts make namespaces, so they need root." >&2
 }
 

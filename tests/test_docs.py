@@ -14,8 +14,8 @@ from hvdlaunch.spec.schema import schema
 from tests.support.needs import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-# These take minutes or need real trainers. Other tests run them, so here they are only parsed.
-SLOW = re.compile(r"hvdlaunch (setup|doctor|bench)|hvdlaunch train --hosts a:2,b:2$")
+# These take minutes or need an earlier run. Other tests run them, so here they are only parsed.
+SLOW = re.compile(r"hvdlaunch (setup|doctor|bench|fetch)|hvdlaunch train --hosts a:2,b:2$")
 
 
 def blocks(language):

@@ -73,3 +73,18 @@ def test_worker_hosts_give_a_rank_each(local):
 )
 def test_refusals(local, words, said):
     assert said in local.run("train", *words.split(), status=2).err
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("trian", "did you mean `train`?"),
+        ("model.py", "run `hvdlaunch train model.py`"),
+        ("train --epochs 3 model.py", "go after the script"),
+        ("train --auto", "no script"),
+        ("sbatch --nodes 2 modle.py", "there is no modle.py here"),
+        ("sbatch --sync true", "a directory that the nodes share"),
+    ],
+)
+def test_a_newcomers_slips(local, words, said):
+    assert said in local.run(*words.split(), status=2).err

@@ -37,7 +37,10 @@ def test_sync_sends_what_git_would_and_deletes_nothing(head, cluster):
     done = head.run(*train, "--files=data/rows")
     assert sorted(done.lines()) == ["a --files=data/rows", "b --files=data/rows"]
     assert "--sync skips data/rows" in done.err
-    assert {str(p.relative_to(theirs)) for p in theirs.rglob("*") if p.is_file()} == {
+    assert "not sending data/, env/" in done.err
+    assert [path.read_text() for path in theirs.glob(".hvdlaunch/replaced/*/*")] == ["old"]
+    found = {str(p.relative_to(theirs)) for p in theirs.rglob("*") if p.is_file()}
+    assert {path for path in found if not path.startswith(".hvdlaunch")} == {
         *sent,
         "rün.sh",
         "results",
@@ -46,11 +49,39 @@ def test_sync_sends_what_git_would_and_deletes_nothing(head, cluster):
 
     assert "sending" not in head.run(*train).err
     head.write("sub/keep.log", "changed")
-    assert "sending 1 file (0.0 MB) to a,b" in head.run(*train).err
+    (theirs / "large").write_text("three days of training")
+    said = head.run(*train).err
+    assert "sending 1 file (0.0 MB) to a,b" in said
+    assert "a: keeping large" in said
+    assert "replacing" not in said
+    assert (theirs / "large").read_text() == "three days of training"
     assert (
         "above all in large (2 MB)"
         in head.run("train", "--sync", "--sync-limit", "2", "true", status=2).err
     )
+
+
+def test_results_are_found_and_a_stale_script_is_noticed(head, cluster, horovod):
+    project = cluster.head.home / "far"
+    project.mkdir()
+    (project / "train.py").write_text(
+        "import os, keras, numpy as np\nmodel = keras.Sequential([keras.layers.Dense(1)])\n"
+        "model.compile('sgd', 'mse')\nmodel.fit(np.ones((4, 1)), np.ones((4, 1)), verbose=0)\n"
+        "if os.environ['HVDLAUNCH_RANK'] == '0':\n"
+        "    model.save('final.keras')\n    keras.models.load_model('final.keras')\n"
+    )
+    there = {"cwd": "/mnt/home/far"}
+    said = head.run("train", "-H", "a,b", "--sync", "--auto", "train.py", **there).err
+    assert "final.keras is on a; `hvdlaunch fetch`" in said
+    assert "a: fetched 1 file" in head.run("fetch", **there).err
+    assert (
+        "no host has a file at nope" in head.run("fetch", "--path", "nope", status=2, **there).err
+    )
+    for machine, text in ((cluster.head, "new"), (cluster["a"], "old")):
+        (machine.home / "far/job.py").write_text(f"print('{text}')")
+    said = head.run("train", "-H", "a", "job.py", "--sync", **there).err
+    assert "job.py on a differs from the one here" in said
+    assert "--sync stands after the script" in said
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import glob
+import json
 import os
 from typing import Dict, Iterator, List, Optional
 
@@ -33,6 +34,36 @@ def compare(request: Message) -> List[str]:
         os.makedirs(_path(request["folder"]), exist_ok=True)
     files = request["files"].items()
     return [path for path, digest in files if checksum(_path(request["folder"], path)) != digest]
+
+
+def reconcile(request: Message) -> Dict[str, List[str]]:
+    """Sort the differing files by the `ledger` of what was last sent.
+
+    One that has changed only here is kept. One that has changed on both sides is set aside.
+    """
+    try:
+        with open(_path(request["folder"], request["ledger"]), encoding="ascii") as file:
+            sent = dict(json.load(file)["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        sent = {}
+    found: Dict[str, List[str]] = {"send": [], "kept": [], "aside": []}
+    for name in compare(request):
+        path = _path(request["folder"], name)
+        here = checksum(path)
+        if here and sent.get(name) == request["files"][name]:
+            found["kept"].append(name)
+            continue
+        found["send"].append(name)
+        if here and here != sent.get(name):
+            import shutil
+
+            aside = _path(request["folder"], request["aside"], name)
+            with _explained("set aside", name):
+                os.makedirs(os.path.dirname(aside), exist_ok=True)
+                shutil.copy(path, aside + _PARTIAL)
+                os.replace(aside + _PARTIAL, aside)
+            found["aside"].append(name)
+    return found
 
 
 def write(request: Message) -> None:

@@ -46,6 +46,7 @@ _QUESTIONS: Dict[str, Callable[[Message], Any]] = {
     "dial": peers.dial,
     "shard": _shard,
     "compare": files.compare,
+    "reconcile": files.reconcile,
     "emancipate": _emancipate,
     "sizes": files.sizes,
     "list": files.listing,

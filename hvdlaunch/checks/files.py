@@ -30,7 +30,9 @@ def check_files(plan: LaunchPlan) -> Iterator[Finding]:
                 "program",
                 "error",
                 f"`{command[0]}` is not an executable file, nor a program on the PATH",
-                "check its spelling and permissions; for a line of shell, use `sh -c LINE`",
+                "check its spelling and permissions; for a line of shell, use `sh -c LINE`"
+                + "; write several hosts as --hosts a,b"
+                * (plan.hosts[1:] == () and not host.spec.is_local),
             )
         for path in (path for path, size in facts.file_sizes.items() if size is None):
             yield Finding(
@@ -38,5 +40,5 @@ def check_files(plan: LaunchPlan) -> Iterator[Finding]:
                 "files",
                 "error",
                 f"cannot read {path}" + f" in {facts.workdir}" * (not path.startswith(("/", "~"))),
-                "check the path, or copy the file to that host, as --sync does",
+                "check the path" + ", or send the file with --sync" * (not plan.spec.sync),
             )

@@ -17,7 +17,7 @@ from hvdlaunch.text import printable
 )
 @click.argument("name", required=False, metavar="[RUN]")
 def command(name: str | None, paths: tuple[str, ...]) -> int:
-    """Copy a run's checkpoints, and what it wrote to {run_dir}, from its hosts to this machine."""
+    """Copy a run's checkpoints, saved models and {run_dir} from its hosts to this machine."""
     with open_run(name) as run:
         run.refresh(logs=True)
     complete = fetch(

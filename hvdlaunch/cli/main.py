@@ -11,8 +11,8 @@ import sys
 import click
 
 from hvdlaunch import __version__
-from hvdlaunch.errors import EXIT_INTERRUPTED, LaunchError
-from hvdlaunch.text import printable
+from hvdlaunch.errors import EXIT_INTERRUPTED, LaunchError, UsageError
+from hvdlaunch.text import printable, suggestion
 
 # A command's module is imported only to run it, which keeps --help quick.
 COMMANDS = {
@@ -37,6 +37,12 @@ class Commands(click.Group):
         bare = (
             args and args[0].startswith("-") and args[0] not in ("-h", "--help", "-v", "--version")
         )
+        if args and not (
+            bare or args[0] in COMMANDS or args[0][:1] == "-" or ctx.resilient_parsing
+        ):
+            is_script = "." in args[0] or args[0].startswith("python")
+            fix = f"run `hvdlaunch train {args[0]}`" if is_script else suggestion(args[0], COMMANDS)
+            raise UsageError(f"there is no command named `{args[0]}`", fix)
         return super().parse_args(ctx, ["train", *args] if bare else args)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -72,6 +78,8 @@ def main() -> None:
     except click.ClickException as error:
         shown = io.StringIO()
         error.show(shown)
+        if isinstance(error, click.NoSuchOption):
+            shown.write("A script's own options go after the script.\n")
         click.echo(printable(shown.getvalue()), err=True, nl=False)
         status = error.exit_code
     except click.Abort:

@@ -47,7 +47,19 @@ def command(split: script.Split, /, only_print: bool, **flags: Any) -> None:
         raise UsageError("Slurm chooses the hosts", "use --nodes, --gpus-per-node or --nodelist")
     spec = load_spec(given(flags), split.command)
     check_spec(spec, RunDirectory(spec).identity)  # now, and not after hours in the queue
-    name = spec.name or os.path.basename(script_of(spec.command) or "hvdlaunch")
+    if spec.sync:
+        raise UsageError(
+            "--sync cannot reach the nodes of a job that has yet to start",
+            "submit from a directory that the nodes share",
+        )
+    file = script_of(spec.command)
+    if file and not (
+        only_print or spec.hosts[0].workdir or spec.hosts[0].wrapper or os.path.exists(file)
+    ):
+        raise UsageError(f"there is no {file} here", "check its name, or set --workdir")
+    for note in spec.notes:
+        click.echo(printable("hvdlaunch: " + note), err=True)
+    name = spec.name or os.path.basename(file or "hvdlaunch")
     slurm = {"--job-name": name, **spec.sbatch, **split.slurm}
 
     program = os.path.join(os.path.dirname(sys.executable), "hvdlaunch")
@@ -60,4 +72,7 @@ def command(split: script.Split, /, only_print: bool, **flags: Any) -> None:
         submit = ["sbatch", *script.program_options(slurm)]
         click.echo(
             printable(commands.run(*submit, feed=text, env=os.environ, seconds=None)), nl=False
+        )
+        click.echo(
+            "hvdlaunch: `squeue --me` shows it now, and `hvdlaunch status` once it runs", err=True
         )

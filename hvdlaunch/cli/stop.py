@@ -18,7 +18,9 @@ def command(name: str | None) -> None:
     RUN is a name or a run's folder; the default is the latest.
     """
     with open_run(name) as run:
-        if run.running:
+        if not run.running:
+            click.echo(printable(f"hvdlaunch: {run.record['name']} is not running"), err=True)
+        else:
             run.request("stop")
             click.echo(printable(f"hvdlaunch: stopping {run.record['name']}"), err=True)
             while run.running:

@@ -15,6 +15,7 @@ from hvdlaunch.runtime import watchdog
 from hvdlaunch.runtime.imports import after_import, replace_everywhere
 from hvdlaunch.runtime.settings import given, setting
 
+_WARNINGS = 5
 _METHODS = {
     "fit": "fit",
     "load_weights": "load_weights",
@@ -103,7 +104,8 @@ def _notice_writing(folder: str, seen: Any, event: str, arguments: Any) -> None:
     """What the script writes by itself cannot be left to one rank, as it may read it again."""
     if event == "open" and isinstance(arguments[0], str) and arguments[2] & os.O_ACCMODE:
         path = os.path.abspath(arguments[0])
-        if path.startswith(folder) and "__pycache__" not in path and not seen:
+        new = path not in seen and len(seen) < _WARNINGS
+        if new and path.startswith(folder) and "__pycache__" not in path:
             seen.add(path)
             print(
                 f"warning: every rank writes {path[len(folder) :]}\n  fix: put that under "

@@ -47,8 +47,9 @@ def fit(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 def save(original: Any, *arguments: Any, **keywords: Any) -> Any:
-    if setting("rank") != "0":
+    if setting("rank") != "0" or setting("bench"):
         return None
+    models.report_saving(*arguments, *keywords.values())
     has_model = arguments or "model" in keywords
     return (models.saving(original) if has_model else original)(*arguments, **keywords)
 
@@ -74,7 +75,8 @@ def _as_on_the_first_rank(path: Any) -> Iterator[Any]:
     if init().is_chief and os.path.isfile(path):
         with open(path, "rb") as file:
             data = file.read()
-    data = collectives.broadcast_bytes(data)
+    with contextlib.suppress(tf.errors.UnknownError):  # The others may have finished already.
+        data = collectives.broadcast_bytes(data)
     if init().is_chief or not data:
         yield path
         return

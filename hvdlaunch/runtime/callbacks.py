@@ -11,6 +11,7 @@ from hvdlaunch.runtime.checkpoint import Checkpoint
 from hvdlaunch.runtime.checkpoint_files import Snapshot
 from hvdlaunch.runtime.job import ScriptError, init
 from hvdlaunch.runtime.learning_rate import Rate
+from hvdlaunch.runtime.settings import setting
 
 kinds = tf.keras.callbacks
 _WRITERS = (
@@ -31,12 +32,13 @@ def flattened(callbacks: Any) -> List[Any]:
 
 def for_this_rank(model: Any, callbacks: Sequence[Any], verbose: Any, **params: Any) -> Any:
     """A CallbackList in which only the first rank prints and writes."""
-    chief = init().is_chief
+    chief = init().is_chief and not setting("bench")
     kept = []
     for callback in callbacks:
         if isinstance(callback, kinds.BackupAndRestore):
             raise ScriptError(
-                "BackupAndRestore cannot resume many ranks", "use hl.Checkpoint(directory)"
+                "BackupAndRestore cannot resume many ranks",
+                "use hvdlaunch.keras.Checkpoint(directory)",
             )
         if not chief and isinstance(callback, (*_STATEFUL, kinds.LearningRateScheduler)):
             callback.verbose = 0

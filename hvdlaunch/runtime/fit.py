@@ -94,6 +94,8 @@ def fit(
                 logs.update({"val_" + name: value for name, value in validate(watchers).items()})
             watchers.on_epoch_end(epoch.number, logs)
             loop.stopped = model.stop_training = any(collectives.gather(bool(model.stop_training)))
+    if setting("bench"):  # What follows would save a model that was not meant to be trained.
+        raise SystemExit(0)
     training.passes = data.passes
     inner = innermost(model.optimizer)
     if epochs > 0 and getattr(inner, "use_ema", False):

@@ -7,11 +7,12 @@ a saved model holds nothing of ours.
 import contextlib
 import functools
 import inspect
+import os
 from typing import Any, Callable, List, Optional
 
 import tensorflow as tf
 
-from hvdlaunch.runtime import fit
+from hvdlaunch.runtime import channel, fit
 from hvdlaunch.runtime.imports import replace_everywhere
 from hvdlaunch.runtime.job import ScriptError, init
 from hvdlaunch.runtime.sharding import Shard
@@ -141,7 +142,16 @@ def _compile(training: Training, original: Any, *arguments: Any, **keywords: Any
 
 
 def _save(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:
-    return _unscaled(training, original, *arguments, **keywords) if init().is_chief else None
+    if not init().is_chief:
+        return None
+    report_saving(*arguments[:1], keywords.get("filepath"))
+    return _unscaled(training, original, *arguments, **keywords)
+
+
+def report_saving(*candidates: Any) -> None:
+    """So that `fetch` knows of it. The first argument that is a path is taken for the file."""
+    for path in [each for each in candidates if isinstance(each, (str, os.PathLike))][:1]:
+        channel.report("saved", path=os.path.abspath(path))
 
 
 def _unscaled(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:

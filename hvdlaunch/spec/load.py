@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -25,6 +26,7 @@ from hvdlaunch.spec.values import Value
 
 DEFAULT_SPEC = "hvdlaunch.yaml"
 SPEC_KEYS = {"version", "defaults", *SOURCE_OPTIONS, *HOST_OPTIONS, *JOB_OPTIONS} - {"config"}
+_OURS_ALONE = re.compile(r"(--hosts|--hostfile|--auto|--sync|--detach|-np|--nodes|--gpus-per-node)")
 _OLD_TRAINER = "DeepSpeech.py"
 
 
@@ -77,6 +79,8 @@ def load_spec(
         settings.setdefault("controller", "mpi")
     used = sources if named or allocated else file_sources
     notes = _from_parameter_servers(used, settings)
+    for word in filter(_OURS_ALONE.fullmatch, command):
+        notes += (f"{word} stands after the script, so it is the script's; ours go before it",)
     machines = tuple(map(host, chosen or [this_machine]))
     spec = JobSpec(machines, frozenset(settings), notes=notes, **settings)
     spec = _with_preset(spec)
@@ -164,6 +168,8 @@ def _check_combinations(spec: JobSpec) -> None:
             "--mpi-args is for mpirun, which runs only under --controller mpi and outside Slurm",
             "leave it out; -x sets variables, such as OMPI_MCA_btl",
         )
+    if spec.auto and not spec.command:
+        raise UsageError("--auto has no script to distribute", "name it after the options")
     if spec.resume and spec.fresh:
         raise UsageError("--resume and --fresh contradict each other", "keep one of them")
     if spec.base_batch_size and not (spec.batch_size or spec.global_batch_size or spec.trainer):

@@ -233,7 +233,7 @@ class Attempt:
 
     def _drain(self, cause: str) -> None:
         grace = self._plan.spec.grace
-        self._console.say(f"{cause}: stopping; ranks have {grace:g} s to save a checkpoint")
+        self._console.say(f"{cause}: stopping; ranks that can save a checkpoint have {grace:g} s")
         self._enter("draining", "drain", grace)
 
     def _abort(self) -> None:

@@ -40,6 +40,10 @@ _HINTS = (
         r"No module named '(horovod|tensorflow|keras)",
         "run `hvdlaunch setup` on that host, or set --python",
     ),
+    (
+        r"FileNotFoundError|File not found",
+        "that host needs the file too: --sync skips what git ignores, and only rank 0 saves models",
+    ),
     (r"No space left on device", "free some disk space on that host"),
 )
 _QUOTED_LINES = 14

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 class Event(NamedTuple):
     kind: str
     """From an agent: spawned, started, exit, lost. From a rank: joining, joined, applied, training,
-    checkpointing, checkpointed, exception, leaving. From the launcher: stop, refused, absent,
-    hung."""
+    checkpointing, checkpointed, saved, exception, leaving. From the launcher: stop, refused,
+    absent, hung."""
     time: float
     host: str
     rank: int | None

@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from hvdlaunch.checksums import checksum
+from hvdlaunch.errors import UsageError
 from hvdlaunch.spec.model import HostSpec
 from hvdlaunch.supervisor import transfer
 from hvdlaunch.supervisor.cluster import Cluster
@@ -37,7 +38,7 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
         )
         for name, place in places.items()
     ]
-    paths = [*paths, *_checkpoint_folders(run)]
+    missing, paths = set(paths), [*paths, *_saved_by(run)]
     seen: set[tuple[str, str]] = set()
     with Cluster() as cluster:
         absent = cluster.try_to_connect(hosts, _LOGIN_SECONDS)
@@ -52,6 +53,7 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
             }
             fetched = 0
             for path, digest in cluster.ask({name: question})[name].items():
+                missing -= {each for each in missing if _lies_in(path, each, place["workdir"])}
                 relative = _place_of(path, place)
                 if relative is None:
                     continue
@@ -66,7 +68,17 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
                 seen.add((relative, digest))
             where = f" to {os.path.join(run.folder, 'hosts', name)}" if fetched else ""
             say(f"{name}: fetched {count(fetched, 'file')}{where}")
+    if missing and not absent:
+        raise UsageError(f"no host has a file at {', '.join(sorted(missing))}", "check --path")
+    if not seen:
+        say("the run saved nothing that hvdlaunch knows of; name the results with --path")
     return not absent
+
+
+def _lies_in(path: str, asked: str, workdir: str) -> bool:
+    if asked.startswith("~"):  # Only the host knows where that is.
+        return asked[1:].rstrip("/") in path
+    return PurePosixPath(path).is_relative_to(os.path.normpath(os.path.join(workdir, asked)))
 
 
 def _place_of(path: str, host: dict[str, Any]) -> str | None:
@@ -78,16 +90,16 @@ def _place_of(path: str, host: dict[str, Any]) -> str | None:
     return str(file.relative_to(host["workdir"] if file.is_relative_to(host["workdir"]) else "/"))
 
 
-def _checkpoint_folders(run: Run) -> set[str]:
-    folders = set()
+def _saved_by(run: Run) -> set[str]:
+    """The folders of its checkpoints, and the models that its script saved."""
+    paths = set()
     for attempt in range(len(run.record["attempts"])):
-        path = os.path.join(run.folder, f"attempt-{attempt}", "events.jsonl")
-        if os.path.exists(path):
-            with open(path, encoding="utf-8") as file:
-                saves = [
-                    json.loads(line)
-                    for line in file
-                    if '"checkpointed"' in line and line.endswith("\n")
-                ]
-            folders |= {os.path.dirname(save["detail"]["path"]) for save in saves}
-    return folders
+        log = os.path.join(run.folder, f"attempt-{attempt}", "events.jsonl")
+        if os.path.exists(log):
+            with open(log, encoding="utf-8") as file:
+                for event in (json.loads(line) for line in file if line.endswith("\n")):
+                    if event["kind"] == "checkpointed":
+                        paths.add(os.path.dirname(event["detail"]["path"]))
+                    elif event["kind"] == "saved":
+                        paths.add(event["detail"]["path"])
+    return paths

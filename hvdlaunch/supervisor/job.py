@@ -25,13 +25,14 @@ from hvdlaunch.supervisor.cluster import Cluster, Interrupted, folded
 from hvdlaunch.supervisor.console import Console
 from hvdlaunch.supervisor.control import Control
 from hvdlaunch.supervisor.diagnosis import diagnose
+from hvdlaunch.supervisor.epilogue import epilogue
 from hvdlaunch.supervisor.events import Outcome
 from hvdlaunch.supervisor.orders import preload
 from hvdlaunch.supervisor.output import RankOutput, log_path
 from hvdlaunch.supervisor.rundir import RunDirectory
 from hvdlaunch.supervisor.staging import hosts_sharing_disk, stage_shards
 from hvdlaunch.supervisor.survey import survey
-from hvdlaunch.supervisor.sync import project_files, sync
+from hvdlaunch.supervisor.sync import project_files, stale_script, sync
 from hvdlaunch.supervisor.trainer import stage_config
 from hvdlaunch.text import count
 
@@ -44,18 +45,11 @@ def train(
     """Raises if no rank could be started. `on_start` gets the run's folder once one can."""
     with contextlib.closing(RunDirectory(spec)) as run:
         with Cluster() as cluster, Control(run.path, cluster, console) as control:
-            outcome = _Job(spec, run, cluster, control, console).run(on_start)
-        if outcome.state == "stopped":
-            where = (
-                f"--run-dir {spec.run_dir}"
-                if spec.run_dir
-                else f"--name {os.path.basename(run.path)}"
-            )
-            again = (
-                f"\n  To resume, run the same command with {where}"
-                + " and without --fresh" * spec.fresh
-            )
-            outcome = outcome._replace(report=outcome.report + again)
+            job = _Job(spec, run, cluster, control, console)
+            outcome = job.run(on_start)
+        outcome = outcome._replace(
+            report=outcome.report + epilogue(spec, run.path, job.history, outcome)
+        )
         outcome = outcome._replace(run_dir=os.path.abspath(run.path))
         run.finish(outcome)
     if spec.on_finish:
@@ -69,7 +63,7 @@ class _Job:
     ) -> None:
         self._spec, self._run, self._cluster = spec, run, cluster
         self._control, self._console = control, console
-        self._history: list[restarts.Past] = []
+        self.history: list[restarts.Past] = []
         self._with_first_disk: set[str] = set()
 
     def run(self, on_start: Callable[[str], None]) -> Outcome:
@@ -82,7 +76,7 @@ class _Job:
             while (outcome := self._attempt(plan)).state == "failed" and restarts.allowance(
                 self._spec
             ):
-                if why_not := restarts.refusal(self._spec, self._history):
+                if why_not := restarts.refusal(self._spec, self.history):
                     return outcome._replace(report=f"{outcome.report}\n  Not restarted: {why_not}.")
                 self._console.warn(str(LaunchError(outcome.report, outcome.fix)))
                 plan = self._next_plan()
@@ -111,6 +105,8 @@ class _Job:
         if spec.sync:
             sync(cluster, spec, hosts_needed(spec), files, self._console)
         plan = survey(cluster, spec, run.identity)
+        if stale := stale_script(plan):
+            self._console.warn(stale)
         checksums = self._stage(plan)
         if spec.min_ranks:
             self._with_first_disk = hosts_sharing_disk(cluster, plan)
@@ -142,17 +138,17 @@ class _Job:
             outcome = outcome._replace(
                 report=f"{outcome.report}\n  log: {log_path(folder, outcome.rank)}"
             )
-        self._history.append(restarts.Past(plan, events, outcome))
+        self.history.append(restarts.Past(plan, events, outcome))
         self._run.end(outcome)
         return outcome
 
     def _next_plan(self) -> LaunchPlan:
         """Wait, take in whichever hosts answer, and plan anew from what they have."""
-        spec, cluster, first = self._spec, self._cluster, self._history[0]
-        seconds = restarts.delay(self._history)
-        why = ", when the lost host must have killed its ranks" if self._history[-1].lost else ""
+        spec, cluster, first = self._spec, self._cluster, self.history[0]
+        seconds = restarts.delay(self.history)
+        why = ", when the lost host must have killed its ranks" if self.history[-1].lost else ""
         self._console.say(
-            f"restart {len(self._history)} of {restarts.allowance(spec)} in {seconds:g} s{why}"
+            f"restart {len(self.history)} of {restarts.allowance(spec)} in {seconds:g} s{why}"
         )
         cluster.pause(time.monotonic() + seconds)
 
@@ -179,19 +175,17 @@ class _Job:
             self._check_reach(present)
             spec, words = restarts.resized(spec, first, present, size)
             self._console.say(f"going on without {fold(absent)}: {words}")
-        identity = self._run.identity._replace(
-            checkpoints=restarts.checkpoint_folder(self._history)
-        )
+        identity = self._run.identity._replace(checkpoints=restarts.checkpoint_folder(self.history))
         return survey(cluster, spec, identity)
 
     def _check_reach(self, present: list[str]) -> None:
         """The library keeps a copy on every disk. Other scripts save where their rank 0 runs."""
         if (
-            not any(past.has("checkpointing") for past in self._history)
+            not any(past.has("checkpointing") for past in self.history)
             and present[0] not in self._with_first_disk
         ):
             raise HostError(
-                f"no checkpoint is in reach: rank 0 ran on {self._history[0].plan.hosts[0].name}, "
+                f"no checkpoint is in reach: rank 0 ran on {self.history[0].plan.hosts[0].name}, "
                 f"whose disk {present[0]} does not share",
                 "bring that host back and resume; hl.Checkpoint keeps a copy on every host",
             )

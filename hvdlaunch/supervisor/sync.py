@@ -1,15 +1,19 @@
-"""`--sync`: send the launcher's directory to the hosts that lack it. Nothing is ever deleted."""
+"""`--sync`: send the launcher's directory to the hosts that lack it. Nothing is ever lost."""
 
 from __future__ import annotations
 
+import json
 import os
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hvdlaunch.checksums import checksum
 from hvdlaunch.errors import UsageError
+from hvdlaunch.plan.commands import script_of
+from hvdlaunch.plan.model import LaunchPlan
 from hvdlaunch.ranges import fold
 from hvdlaunch.spec.model import HostSpec, JobSpec
 from hvdlaunch.supervisor import transfer
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
 
 MAX_FILES = 50_000
 _NEVER = (".git", ".hvdlaunch", "__pycache__")
+_LEDGER = ".hvdlaunch/synced.json"
 Rules = list[tuple[Path, "GitIgnoreSpec"]]
 
 
@@ -114,21 +119,56 @@ def sync(
         )
     digests = {path: checksum(path) for path in files}
     folders = {host.name: workdir_of(host) for host in hosts}
+    aside = f".hvdlaunch/replaced/{time.strftime('%Y%m%d-%H%M%S')}"
+    question = {"type": "reconcile", "files": digests, "ledger": _LEDGER, "aside": aside}
     answers = cluster.ask(
-        {
-            name: {"type": "compare", "folder": folder, "files": digests}
-            for name, folder in folders.items()
-        }
+        {name: {**question, "folder": folder} for name, folder in folders.items()}
     )
-    alike: dict[tuple[str, ...], list[str]] = {}
-    for name, differing in answers.items():
-        if differing:
-            alike.setdefault(tuple(differing), []).append(name)
-    for paths, names in alike.items():
+    ledger = json.dumps({"format": 1, "files": digests}).encode()
+
+    def alike(kind: str) -> Iterable[tuple[tuple[str, ...], list[str]]]:
+        groups: dict[tuple[str, ...], list[str]] = {}
+        for name, answer in answers.items():
+            if answer[kind]:
+                groups.setdefault(tuple(answer[kind]), []).append(name)
+        return groups.items()
+
+    for paths, names in alike("kept"):
+        console.say(f"{fold(names)}: keeping {_some(paths)}, changed there and not here")
+    for paths, names in alike("aside"):
+        console.say(f"{fold(names)}: replacing {_some(paths)}; what was there is now in {aside}")
+    for paths, names in alike("send"):
         size = sum(files[path] for path in paths)
         console.say(f"sending {count(len(paths), 'file')} ({size / 1e6:.1f} MB) to {fold(names)}")
-        uploads = (
+        uploads = [
             transfer.Upload(path, os.stat(path).st_mode & 0o777, Path(path).read_bytes)
             for path in paths
-        )
+        ]
+        uploads.append(transfer.Upload(_LEDGER, 0o600, lambda: ledger))
         transfer.upload(cluster, {name: folders[name] for name in names}, uploads)
+    tops = {path.partition("/")[0] for path in files}
+    unsent = [
+        entry.name + "/"
+        for entry in sorted(Path.cwd().iterdir())
+        if entry.is_dir() and entry.name not in (*tops, *_NEVER) and entry.name[0] != "."
+    ]
+    if unsent and alike("send"):
+        console.say(f"not sending {_some(unsent)}: ignored by git, a link or an environment")
+
+
+def _some(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:5]) + f" and {len(paths) - 5:,} more" * (len(paths) > 5)
+
+
+def stale_script(plan: LaunchPlan) -> str | None:
+    """A warning, if the hosts will run another script than the one of that name here."""
+    script = script_of(plan.spec.command)
+    ours = script and checksum(script)
+    odd = [
+        host.name
+        for host in plan.hosts
+        if ours and not host.spec.workdir and not ours.startswith(host.facts.script_checksum or "")
+    ]
+    if not odd or plan.spec.sync or any(host.spec.is_head for host in plan.hosts):
+        return None
+    return f"{script} on {fold(odd)} differs from the one here\n  fix: add --sync to send this one"
