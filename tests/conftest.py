@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import needs
 from tests.support.cluster import Cluster
-from tests.support.launching import SCRIPTS, VARIABLES, Site, job_processes, wait_until
+from tests.support.launching import SCRIPTS, Site, job_processes, wait_until
 from tests.support.slurm import Slurm
 
 settings.register_profile(
@@ -20,8 +20,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-# Several jobs share a few cores here, and at 1 ms Horovod's idle threads would take most of them.
-VARIABLES["HOROVOD_CYCLE_TIME"] = os.environ.get("CYC", "5")
 
 
 @pytest.fixture(scope="session")

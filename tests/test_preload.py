@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hvdlaunch.agent.preloadable import judge
-from tests.support import nvidia_smi
+from tests.support import needs, nvidia_smi
 from tests.support.launching import SCRIPTS
 
 TF = "import tensorflow as tf\n"
@@ -35,17 +35,19 @@ def test_both_ways_give_the_same_results(local, horovod):
 
 
 @pytest.fixture
-def library(local):
+def library(request, local):
     """A `tensorflow` that is quick to import, and counts its imports."""
     code = "import multiprocessing, sys\nopen('imports', 'a').write('x')\n"
     code += "print('loading', file=sys.stderr)\n"
     local.write("venv/tensorflow/__init__.py", code)
-    local.spawn(sys.executable, "-m", "venv", "--without-pip", "env").finish(0)
+    python = needs.interpreter(request.param) if hasattr(request, "param") else sys.executable
+    local.spawn(python, "-m", "venv", "--without-pip", "env").finish(0)
     packages = next((local.folder / "env/lib").glob("python*/site-packages"))
     (packages / "library.pth").write_text(str(local.folder / "venv"))
     return "--python", local.folder / "env/bin/python", "--name", "run", "-np", "2"
 
 
+@pytest.mark.parametrize("library", [".venv", ".venv-py36"], indirect=True)
 def test_a_restart_forks_again_and_a_failure_reads_as_ever(local, library):
     local.write("job.py", TF + "import os\nassert os.environ['HVDLAUNCH_ATTEMPT'] == '1', 'once'\n")
     done = local.run("train", *library, "--max-restarts", "1", "job.py")

@@ -13,7 +13,6 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 HVDLAUNCH = str(Path(sys.executable).with_name("hvdlaunch"))
 TAG = ("STARTED_BY_TESTS", f"{os.getpid()}-{time.time()}")
 """Every process of a job inherits this variable, on every test host."""
-VARIABLES = {"TF_CPP_MIN_LOG_LEVEL": "2", "LC_ALL": "C.UTF-8"}
 
 
 def wait_until(condition, seconds=60, what="the condition"):
@@ -38,7 +37,7 @@ def job_processes():
 def clean_environment():
     foreign = ("SLURM_", "HOROVOD_", "HVDLAUNCH_", "CUDA_", "SSH_", "NCCL_", "XDG_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
-    return {**env, TAG[0]: TAG[1], **VARIABLES}
+    return {**env, TAG[0]: TAG[1], "TF_CPP_MIN_LOG_LEVEL": "2", "LC_ALL": "C.UTF-8"}
 
 
 class Launch:
