@@ -11,6 +11,7 @@ from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import Outbox
 
 _READ_BYTES = 1 << 16
+_GATHER_SECONDS = 0.005  # A rank that writes line by line would otherwise cost a frame for each.
 
 
 class Streams:
@@ -27,7 +28,7 @@ class Streams:
             ours, theirs = os.pipe()
             os.set_blocking(ours, False)
             self._open[ours] = rank, stream, Lines(time.monotonic())
-            self._loop.watch(ours, functools.partial(self._pump, ours))
+            self._watch(ours)
             ends.append(theirs)
         return ends
 
@@ -52,6 +53,13 @@ class Streams:
                 self.emit(rank, stream, lines.feed(data, time.monotonic()))
             else:
                 self._close(fd)
+            if 0 < len(data) < _READ_BYTES // 4:
+                self._loop.forget(fd)
+                self._loop.later(_GATHER_SECONDS, functools.partial(self._watch, fd))
+
+    def _watch(self, fd: int) -> None:
+        if fd in self._open:
+            self._loop.watch(fd, functools.partial(self._pump, fd))
 
     def _close(self, fd: int) -> None:
         rank, stream, lines = self._open.pop(fd)
