@@ -30,6 +30,8 @@ def test_both_ways_give_the_same_results(local, horovod):
         seen[name] = [json.loads(done.lines(rank)[0]) for rank in range(2)]
     for cold, forked in zip(seen["cold"], seen["forked"], strict=True):
         assert forked["same"] == cold["same"]
+    summaries = [path.read_bytes() for path in local.folder.glob("summaries-*/*")]
+    assert len({b"never flushed" in each for each in summaries}) == 1
     first, second = (rank["draws"] for rank in seen["forked"])
     assert all(one != other for one, other in zip(first, second, strict=True))
 

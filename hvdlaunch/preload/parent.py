@@ -1,6 +1,7 @@
 """Import what the script is sure to import, then fork a keeper for each attempt."""
 
 import array
+import atexit
 import gc
 import json
 import os
@@ -29,7 +30,10 @@ def main() -> None:
     set_title(["hvdlaunch-preloader"])
     initial = dict(os.environ)
     script.enter_path(request["target"])
+    loaded: List[str] = []
+    atexit.register(script.spare_at_exit, loaded)
     why = _load(request["imports"]) or _unfit_for(request["gpu"])
+    loaded += sys.modules
     agent.send(json.dumps({"why": why or None}).encode())
     while not why:
         fds = _receive(agent)

@@ -1,9 +1,11 @@
 """In a forked rank: run the script as `python` would have."""
 
 import builtins
+import ctypes
 import importlib.machinery
 import os
 import random
+import re
 import runpy
 import sys
 import types
@@ -15,11 +17,24 @@ from hvdlaunch.invocation import take_apart
 from hvdlaunch.runtime import hook
 from hvdlaunch.titles import set_title
 
+_SPARED = re.compile(r"(tensorflow|keras|tf_keras|google|numpy|scipy|pandas|sklearn)\b")
+_HOLDS_WRITERS = re.compile(r"\.(eager\.context|summary_ops_v2)$")  # that flush when they go
+
 
 def enter_path(target: List[str]) -> None:
     sys.argv = target[:1]
     if not getattr(sys.flags, "safe_path", False):
         sys.path.insert(0, first_on_path(target))
+
+
+def spare_at_exit(loaded: List[str]) -> None:
+    """Keep Python from taking these libraries apart, which costs each rank half a second.
+
+    Register it before they are imported, so that it runs after every other exit hook. The
+    script's own modules and the standard library are finalised as ever.
+    """
+    names = [name for name in loaded if _SPARED.match(name) and not _HOLDS_WRITERS.search(name)]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object([sys.modules.pop(name, None) for name in names]))
 
 
 def run(rank: Forked, initial: Dict[str, str]) -> None:

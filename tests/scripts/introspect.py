@@ -57,5 +57,7 @@ if __name__ == "__main__":
 
     never_closed = open(f"unflushed-{hvd.rank()}", "w")  # noqa: SIM115
     never_closed.write("kept")
+    tf.summary.create_file_writer(f"summaries-{os.getpid()}").set_as_default()
+    tf.summary.write("never flushed", 1.0, step=1)
     atexit.register(print, "exit hook")
     threading.Thread(target=lambda: (time.sleep(0.3), print("late thread"))).start()
