@@ -10,6 +10,7 @@ import pytest
 from hvdlaunch.facts import HostFacts, Interface
 from hvdlaunch.plan import network
 from hvdlaunch.spec.model import HostSpec
+from hvdlaunch.supervisor.store import Store
 from tests.support.launching import SCRIPTS, job_processes
 
 
@@ -41,6 +42,23 @@ def test_the_store_is_shared_and_forgets_a_finished_scope(request_to):
     assert request_to(1, "GET", "s/rank_0") == (200, b"")
     assert request_to(0, "DELETE", "s/0") == request_to(1, "DELETE", "s/1") == (200, b"")
     assert request_to(1, "GET", "s/0") == request_to(0, "GET", "s/rank_0") == (404, b"")
+
+
+def test_a_read_brings_the_rest_of_its_scope_once_and_nothing_that_was_deleted():
+    store = Store()
+
+    def ask(host, kind, key, scope="s"):
+        request = {"type": kind, "scope": scope, "key": key, "blob": b"", "wait": True}
+        return [reply["key"] for _, reply in store.handle(host, request)]
+
+    for key in "012":
+        ask("a", "put", key)
+    ask("a", "put", "9", "another")
+    assert ask("b", "get", "1") == ["0", "2", "1"]
+    ask("a", "put", "3")
+    assert ask("b", "get", "1") == ["3", "1"]
+    ask("a", "delete", "0")
+    assert ask("c", "get", "3") == ["1", "2", "3"]
 
 
 def test_the_store_needs_its_token(request_to):

@@ -54,11 +54,11 @@ class Rendezvous:
             self._drop(each)
 
     def on_value(self, message: Message) -> None:
-        value = zlib.decompress(message["blob"]) if "blob" in message else None
+        value = message.get("blob")
         if value is not None:
             self._cache.setdefault(message["scope"], {})[message["key"]] = value
         for client in self._getting.pop((message["scope"], message["key"]), []):
-            self._respond(client, 404 if value is None else 200, value or b"")
+            self._answer(client, value)
 
     def on_deleted(self, message: Message) -> None:
         """Scopes recur at the next hvd.init(), which stale addresses would abort."""
@@ -113,15 +113,15 @@ class Rendezvous:
         message: Message = {"type": method.lower(), "scope": scope, "key": key}
         cached: Optional[bytes] = self._cache.get(scope, {}).get(key)
         if method == "PUT":
-            self._cache.setdefault(scope, {})[key] = body
-            # Addresses are mostly zeros, and the launcher sends each list to every host.
-            self._send({**message, "blob": zlib.compress(body, 1)})
+            # Addresses are mostly zeros, and every host gets and keeps each member's list.
+            message["blob"] = self._cache.setdefault(scope, {})[key] = zlib.compress(body, 1)
+            self._send(message)
             self._respond(client, 200)
         elif method == "DELETE":
             self._deleting.setdefault((scope, key), []).append(client)
             self._send(message)
         elif cached is not None:
-            self._respond(client, 200, cached)
+            self._answer(client, cached)
         else:
             # Horovod polls for a member's addresses, which have its number as their key.
             if (scope, key) not in self._getting:
@@ -134,6 +134,12 @@ class Rendezvous:
         if client in self._getting.get(key, []):
             self._getting[key].remove(client)
             self._respond(client, 404)
+
+    def _answer(self, client: socket.socket, value: Optional[bytes]) -> None:
+        if value is None:
+            self._respond(client, 404)
+        else:
+            self._respond(client, 200, zlib.decompress(value))
 
     def _respond(self, client: socket.socket, status: int, body: bytes = b"") -> None:
         unsent = bytearray(b"HTTP/1.1 %d -\r\nContent-Length: %d\r\n\r\n" % (status, len(body)))

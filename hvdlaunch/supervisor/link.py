@@ -18,6 +18,8 @@ from hvdlaunch.wire import Message
 Inbox = queue.SimpleQueue[tuple[str, Message]]
 """Messages with the host they came from. Signals to the launcher come from the host ""."""
 
+_WRITE_BYTES = 1 << 16
+
 
 class Link:
     """Besides the agent's messages it posts `login`, `ready`, and at most one `lost`."""
@@ -113,7 +115,13 @@ class Link:
                 return
 
     def _write(self, pipe: Pipe) -> None:
+        """Frames that have queued up leave together, since a write costs more than a frame."""
+        frames = bytearray()
         with contextlib.suppress(OSError):
             while message := self._outgoing.get():
-                pipe.write(wire.encode(message, pipe.text_only))
+                frames += wire.encode(message, pipe.text_only)
+                if self._outgoing.empty() or len(frames) >= _WRITE_BYTES:
+                    pipe.write(bytes(frames))
+                    frames.clear()
+            pipe.write(bytes(frames))
             pipe.close_input()
