@@ -53,7 +53,7 @@ def _head(*patterns: str) -> bytes:
     """The start of the first file that matches. A library's symbols and needs are in there."""
     for path in (path for pattern in patterns for path in sorted(glob.glob(pattern))):
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            return file.read(4 << 20)
+            return file.read(1 << 20)
     return b""
 
 

@@ -3,7 +3,7 @@
 import collections
 import os
 import threading
-from typing import Counter, Deque
+from typing import Counter, Deque, List
 
 from hvdlaunch import wire
 from hvdlaunch.wire import Message
@@ -23,7 +23,7 @@ class Outbox:
         self._fd = fd
         self._text = text
         self._room = capacity
-        self._control: Deque[Message] = collections.deque()
+        self._control: List[Message] = []
         self._spool: Deque[Message] = collections.deque()
         self._dropped: Counter[int] = collections.Counter()
         self._changed = threading.Condition()
@@ -51,20 +51,24 @@ class Outbox:
         self._room += _cost(self._spool[0])
         return self._spool.popleft()
 
-    def _next(self) -> Message:
+    def _next(self) -> List[Message]:
+        """Control messages leave together, since each write costs the launcher a packet."""
         with self._changed:
             self._changed.wait_for(lambda: self._control or self._dropped or self._spool)
             if self._control:
-                return self._control.popleft()
+                waiting, self._control = self._control, []
+                return waiting
             if self._dropped:
                 rank, lines = self._dropped.popitem()
-                return {"type": "dropped", "rank": rank, "lines": lines}
-            return self._pop()
+                return [{"type": "dropped", "rank": rank, "lines": lines}]
+            return [self._pop()]
 
     def _write(self) -> None:
         try:
             while True:
-                write_all(self._fd, wire.encode(self._next(), self._text))
+                write_all(
+                    self._fd, b"".join(wire.encode(each, self._text) for each in self._next())
+                )
         except OSError:
             return  # The launcher is gone, which the reading side will find too.
 

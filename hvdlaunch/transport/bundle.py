@@ -7,7 +7,10 @@ import functools
 import hashlib
 import json
 import os
+import threading
 import zlib
+from collections.abc import Callable
+from typing import TypeVar
 
 import hvdlaunch
 
@@ -19,9 +22,22 @@ TRAVELS = (
 """All of this must run on Python 3.6."""
 
 _SITECUSTOMIZE = "hvdlaunch/runtime/sitecustomize.py"
+_Value = TypeVar("_Value")
 
 
-@functools.cache
+def _once(compute: Callable[[], _Value]) -> Callable[[], _Value]:
+    """Every host's thread asks at the same moment, and with a bare cache each would do the work."""
+    cached, lock = functools.cache(compute), threading.Lock()
+
+    @functools.wraps(compute)
+    def shared() -> _Value:
+        with lock:
+            return cached()
+
+    return shared
+
+
+@_once
 def files() -> dict[str, bytes]:
     """By path within the bundle, which goes on each rank's PYTHONPATH."""
     root = hvdlaunch.__path__[0]
@@ -38,7 +54,7 @@ def files() -> dict[str, bytes]:
     return found
 
 
-@functools.cache
+@_once
 def digest() -> str:
     summed = hashlib.sha256()
     for path, content in files().items():
@@ -46,7 +62,7 @@ def digest() -> str:
     return summed.hexdigest()[:16]
 
 
-@functools.cache
+@_once
 def packed() -> bytes:
     """One line of text, which any link can carry."""
     contents = {path: content.decode("latin-1") for path, content in files().items()}
