@@ -1,13 +1,14 @@
 """Local jobs: exit statuses, stopping, the run directory, and the hook."""
 
 import json
+import os
 import signal
 import sys
 
 import pytest
 
 from tests.support import needs
-from tests.support.launching import SCRIPTS
+from tests.support.launching import SCRIPTS, wait_until
 
 
 @pytest.mark.parametrize(
@@ -16,6 +17,7 @@ from tests.support.launching import SCRIPTS
         ("echo because >&2; exit 3", 3, "exited with status 3\n  | because"),
         ("kill -SEGV $$", 139, "was killed by SIGSEGV"),
         ("kill -KILL $$", 137, "was killed by SIGKILL"),
+        ("kill -TERM $$", 143, "was killed by SIGTERM"),
     ],
 )
 def test_the_first_failure_sets_the_status(local, script, status, words):
@@ -159,3 +161,15 @@ def test_everything_that_travels_compiles_on_python_36(local):
     )
     done = local.run("train", "--python", needs.interpreter(".venv-py36"), "python", "-c", check)
     assert int(done.lines()[0]) > 40
+
+
+@pytest.mark.parametrize("ranks", ["1", "2"])
+def test_a_signal_that_reaches_a_rank_first_is_a_stop(local, ranks):
+    """As at a preemption. A second rank keeps the attempt open; a lone one's is over by then."""
+    line = "[ {rank} = 0 ] || trap '' TERM; echo up $$; exec sleep 100"
+    launch = local.start("train", "-np", ranks, "sh", "-c", line).wait_for("] up", int(ranks))
+    os.kill(int(launch.lines(0)[0].split()[1]), signal.SIGTERM)
+    (events,) = local.folder.glob(".hvdlaunch/runs/*/**/events.jsonl")
+    wait_until(lambda: '"exit"' in events.read_text())
+    launch.process.terminate()
+    assert "stopped by SIGTERM" in launch.finish(143).err

@@ -14,6 +14,7 @@ from hvdlaunch.plan.model import LaunchPlan
 from hvdlaunch.supervisor import hangs, store
 from hvdlaunch.supervisor.cluster import SIGNAL_STATUSES, Cluster
 from hvdlaunch.supervisor.console import Console
+from hvdlaunch.supervisor.diagnosis import SIGNALLED_STATUSES
 from hvdlaunch.supervisor.events import Event
 from hvdlaunch.supervisor.monitor import Monitor
 from hvdlaunch.supervisor.orders import start_order
@@ -24,6 +25,8 @@ from hvdlaunch.wire import Message
 _ABORT_SECONDS = 5.0
 # A thread that is not a daemon can keep a rank alive for ever after its script has failed.
 _EXIT_AFTER_EXCEPTION_SECONDS = 5.0
+# A scheduler signals a job's processes one by one, so a rank may die before we hear of it.
+_SIGNAL_LAG_SECONDS = 2.0
 
 
 class Attempt:
@@ -55,6 +58,7 @@ class Attempt:
         self.phase = "running"  # then perhaps draining, then perhaps aborting
         self._deadline: float | None = None
         self._signal: Message | None = None
+        self._signal_due: float | None = None  # once a rank has died of one that we have not had
 
     def run(self) -> list[Event]:
         orders = {host.name: start_order(self._plan, host) for host in self._plan.hosts}
@@ -65,11 +69,19 @@ class Attempt:
                 self._cluster.send(name, order)
             while self._hosts:
                 self._handle(*self._cluster.receive(self._deadline))
+            self._await_signal()
         if self.phase == "running":
             self._judge_options(None)
         if self._signal:  # It may have come while a failure was being cleaned up: do not restart.
             self._cluster.post(self._signal)
         return self._events
+
+    def _await_signal(self) -> None:
+        while self._signal_due and not self._signal:
+            host, message = self._cluster.receive(self._signal_due)
+            if message["type"] == "timeout":
+                return
+            self._handle(host, message)
 
     def _handle(self, host: str, message: Message) -> None:
         kind = message["type"]
@@ -98,8 +110,8 @@ class Attempt:
         elif kind == "stacks" and self._dumps is not None:
             self._dumps[host] = message["stacks"]
         elif kind == "signal":
-            self._signal = message
             self._on_signal(host, message["signal"], message.get("cause"))
+            self._signal = message
         elif kind == "timeout":
             self._on_deadline()
         elif kind in ("ended", "lost") and host in self._hosts:
@@ -185,6 +197,8 @@ class Attempt:
         assert event.rank is not None
         self._running.discard(event.rank)
         self._monitor.on_exit(event.rank)
+        if event.detail["status"] in SIGNALLED_STATUSES and not event.detail["signalled"]:
+            self._signal_due = time.monotonic() + _SIGNAL_LAG_SECONDS
         if self.phase == "running" and event.detail["status"]:
             self._abort()
         self._check_absence()
@@ -200,21 +214,20 @@ class Attempt:
         """A scheduler signals the agents too, so a repeated request to drain changes nothing."""
         cause = cause or signal.Signals(number).name + (f" on {host}" if host else "")
         drains = number in (signal.SIGTERM, signal.SIGUSR1)
+        stop = {"cause": cause, "status": SIGNAL_STATUSES[number], "drain": drains}
         if self.phase == "running":
-            self._record(
-                "stop", host, {"cause": cause, "status": SIGNAL_STATUSES[number], "drain": drains}
-            )
+            self._record("stop", host, stop)
             if drains:
                 self._drain(cause)
             else:
                 self._abort()
         elif not drains and self.phase == "draining":
-            self._record(
-                "stop", host, {"cause": cause, "status": SIGNAL_STATUSES[number], "drain": False}
-            )
+            self._record("stop", host, stop)
             self._abort()
         elif not drains:
             self._hosts.clear()  # Closing the connections aborts whatever is left.
+        elif self._signal_due and not self._signal:
+            self._record("stop", host, stop)  # It explains that rank's end.
 
     def _on_deadline(self) -> None:
         if self.phase == "draining":

@@ -17,6 +17,8 @@ from hvdlaunch.ranges import fold_numbers
 from hvdlaunch.supervisor.events import Event, Outcome
 from hvdlaunch.text import count, ending
 
+# How a rank ends when a scheduler's request to stop reaches it directly.
+SIGNALLED_STATUSES = (-signal.SIGTERM, -signal.SIGUSR1, EXIT_DRAINED)
 _VICTIM = re.compile(
     r"Horovod has been shut down|Horovod background loop uncaught exception"
     r"|gloo/transport/\S+\] (Connection closed by peer|Read error|Write error|writev|connect)"
@@ -122,7 +124,7 @@ def diagnose(
 
 def _precedes(culprit: _Fate, place: int, stop: Event) -> bool:
     """A scheduler's signal may end a rank a moment before the launcher hears of it."""
-    signalled = culprit.status in (-signal.SIGTERM, -signal.SIGUSR1, EXIT_DRAINED)
+    signalled = culprit.status in SIGNALLED_STATUSES
     return culprit.noticed < place and not (signalled and stop.detail["drain"])
 
 
