@@ -70,3 +70,14 @@ def test_a_helpers_exception_that_its_rank_survived_is_not_the_cause(local):
         f"[ {{rank}} = 1 ] || {{ {helper}; }}; until [ -e survived ]; do sleep 0.1; done; exit 5"
     )
     assert "error: rank 1 on" in local.run("train", "-np", "2", "sh", "-c", script, status=5).err
+
+
+def test_a_rank_that_left_is_blamed_even_if_horovod_never_says_so(local, horovod):
+    """That is a rare race, so rank 0 only sleeps in a frame that has the name of Horovod's."""
+    local.write(
+        "train.py",
+        "import time, horovod.tensorflow as hvd\nhvd.init()\nif not hvd.rank():\n"
+        "    exec('def horovod_allreduce(): time.sleep(100)')\n    horovod_allreduce()\n",
+    )
+    done = local.run("train", "-np", "2", "--hang-timeout", "4", "train.py", status=1)
+    assert "error: rank 1 on localhost finished early" in done.err

@@ -146,8 +146,10 @@ class Attempt:
         plan, stacks = self._plan, hangs.folded_stacks(self._plan, dumps)
         self.on_stacks(stacks)
         if self._monitor.hung and self.phase == "running" and dumps:
+            left = {event.rank or 0 for event in self._events if event.kind == "leaving"}
+            said, finished = self._output.last_words(0), () if left & self._running else left
             ranks, words = hangs.blame(
-                plan, dumps, self._monitor.frozen, self._joining, self._output.last_words(0)
+                plan, dumps, self._monitor.frozen, self._joining, said, finished
             )
             report = f"the job hung for {plan.spec.hang_timeout:g} s: {words}{stacks}"
             self._record("hung", "", {"rank": next(iter(ranks), None), "report": report})

@@ -100,6 +100,10 @@ def diagnose(
                 cause="check",
             )
         if event.kind == "hung":
+            if gone := [
+                fate for fate in fates if fate.rank.rank == event.rank and fate.status == 0
+            ]:
+                return _deserted(gone[0], [])
             fix = "if the job can rightly be idle that long, raise --hang-timeout"
             return Outcome("failed", EXIT_HUNG, event.detail["report"], fix, event.rank, "hang")
         if event.kind == "absent":
@@ -116,10 +120,14 @@ def diagnose(
     if deserter := next(
         (fate for fate in fates if not fate.failed and (fate.left or fate.status == 0)), None
     ):
-        report = f"{deserter.rank} finished early, while others still had work to do with it"
-        fix = "every rank must take the same number of steps; see docs/failures.md"
-        return Outcome("failed", 1, report + _victims(failures), fix, deserter.rank.rank, "rank")
+        return _deserted(deserter, failures)
     return _failed(failures[0], failures[1:])
+
+
+def _deserted(deserter: _Fate, victims: Sequence[_Fate]) -> Outcome:
+    report = f"{deserter.rank} finished early, while others still had work to do with it"
+    fix = "every rank must take the same number of steps; see docs/failures.md"
+    return Outcome("failed", 1, report + _victims(victims), fix, deserter.rank.rank, "rank")
 
 
 def _precedes(culprit: _Fate, place: int, stop: Event) -> bool:

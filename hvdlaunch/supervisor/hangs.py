@@ -64,8 +64,12 @@ def blame(
     frozen: Collection[int],
     joining: Collection[int],
     coordinator_said: str,
+    finished: Collection[int] = (),
 ) -> tuple[list[int], str]:
-    """The ranks that the others wait for, and that in words. `dumps` has every running rank."""
+    """The ranks that the others wait for, and that in words. `dumps` has every running rank.
+
+    `finished` has those that ended well, as long as no running rank is on its way out too.
+    """
     running = set(dumps)
     stacks = {rank: main_stack(dump) for rank, dump in dumps.items()}
     waiting = {rank for rank, frames in stacks.items() if frames and _WAITING.search(frames[0])}
@@ -76,6 +80,8 @@ def blame(
         (running - set(joining) if joining else set(), "yet to reach hvd.init()"),
         (running - waiting if waiting else set(), "missing from a collective"),
         (running & stalled if waiting else set(), "missing from a collective"),
+        # Horovod should fail a collective when a rank leaves, but now and then it never returns.
+        (set(finished) if waiting == running else set(), "finished early"),
     )
     for ranks, why in suspects:
         if ranks and ranks != running:
