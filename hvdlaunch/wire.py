@@ -101,5 +101,9 @@ def to_native(text: str) -> str:
     return os.fsdecode(text.encode("utf-8", "surrogateescape"))
 
 
+def to_native_env(env: Dict[str, str]) -> Dict[str, str]:
+    return {to_native(name): to_native(value) for name, value in env.items()}
+
+
 def from_native(text: str) -> str:
     return os.fsencode(text).decode("utf-8", "surrogateescape")

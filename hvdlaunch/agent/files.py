@@ -28,12 +28,12 @@ def _explained(verb: str, path: str) -> Iterator[None]:
         ) from None
 
 
-def compare(request: Message) -> List[str]:
-    """The files that are missing or different here."""
+def compare(request: Message) -> Dict[str, Optional[str]]:
+    """The files that are missing or different here, with the checksums that they have here."""
     with _explained("create", request["folder"]):
         os.makedirs(_path(request["folder"]), exist_ok=True)
-    files = request["files"].items()
-    return [path for path, digest in files if checksum(_path(request["folder"], path)) != digest]
+    here = {name: checksum(_path(request["folder"], name)) for name in request["files"]}
+    return {name: digest for name, digest in here.items() if digest != request["files"][name]}
 
 
 def reconcile(request: Message) -> Dict[str, List[str]]:
@@ -47,9 +47,7 @@ def reconcile(request: Message) -> Dict[str, List[str]]:
     except (OSError, ValueError, KeyError, TypeError):
         sent = {}
     found: Dict[str, List[str]] = {"send": [], "kept": [], "aside": []}
-    for name in compare(request):
-        path = _path(request["folder"], name)
-        here = checksum(path)
+    for name, here in compare(request).items():
         if here and sent.get(name) == request["files"][name]:
             found["kept"].append(name)
             continue
@@ -60,7 +58,7 @@ def reconcile(request: Message) -> Dict[str, List[str]]:
             aside = _path(request["folder"], request["aside"], name)
             with _explained("set aside", name):
                 os.makedirs(os.path.dirname(aside), exist_ok=True)
-                shutil.copy(path, aside + _PARTIAL)
+                shutil.copy(_path(request["folder"], name), aside + _PARTIAL)
                 os.replace(aside + _PARTIAL, aside)
             found["aside"].append(name)
     return found

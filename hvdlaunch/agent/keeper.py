@@ -18,7 +18,7 @@ from hvdlaunch.agent.loop import Loop
 from hvdlaunch.agent.outbox import write_all
 from hvdlaunch.agent.scratch import remove_scratch
 from hvdlaunch.titles import set_title
-from hvdlaunch.wire import Message, to_native
+from hvdlaunch.wire import Message, to_native, to_native_env
 
 _LEFTOVER_SECONDS = 0.3  # for a `tee` to write the last of a finished rank's output
 
@@ -88,10 +88,10 @@ class Keeper:
         pipes = {fd for rank in order["ranks"] for fd in rank["pipes"]}
         # Held back until a child has shed our handler, so that it cannot swallow one.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        shared = _native(order["env"])  # here, since work in a child copies pages
+        shared = to_native_env(order["env"])  # here, since work in a child copies pages
         for rank in order["ranks"]:
             forked = Forked(
-                list(map(to_native, rank["command"])), {**shared, **_native(rank["env"])}
+                list(map(to_native, rank["command"])), {**shared, **to_native_env(rank["env"])}
             )
             pid = os.fork()
             if not pid:
@@ -127,10 +127,6 @@ class Keeper:
     def _tell(self, message: Message) -> None:
         with contextlib.suppress(BrokenPipeError):
             write_all(1, wire.encode(message))
-
-
-def _native(env: Dict[str, str]) -> Dict[str, str]:
-    return {to_native(name): to_native(value) for name, value in env.items()}
 
 
 def _become(rank: Message, ignored: List[int], pipes: Set[int]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Callable, Dict, List, Optional
 
 from hvdlaunch.agent.loop import Loop
 from hvdlaunch.invocation import take_apart
-from hvdlaunch.wire import Message, to_native
+from hvdlaunch.wire import Message, to_native, to_native_env
 
 DESCRIPTORS_AT_ONCE = 200
 MESSAGE_BYTES = 1 << 17
@@ -50,8 +50,7 @@ class Preloader:
             return
         from hvdlaunch.agent.preloadable import judge
 
-        env = {**env, "CUDA_VISIBLE_DEVICES": first["env"]["CUDA_VISIBLE_DEVICES"]}
-        env = {to_native(name): to_native(value) for name, value in env.items()}
+        env = to_native_env({**env, "CUDA_VISIBLE_DEVICES": first["env"]["CUDA_VISIBLE_DEVICES"]})
         verdict, interpreter = judge(command, env["PYTHONPATH"]), [command[0], *options]
         if len({tuple(take_apart(rank["command"][1:]).target) for rank in order["ranks"]}) > 1:
             verdict = verdict._replace(imports=[], why="its ranks run different scripts")

@@ -34,7 +34,7 @@ class Spawner:
         preloaded = fork_keeper(fds)
         self.preloaded = preloaded is not None
         self._keeper = preloaded or keeper.fork(fds)
-        for fd in [keeper_in, keeper_out, *pipes]:
+        for fd in fds:
             os.close(fd)
         loop.watch(self._news, self._hear)
         self._send({"type": "spawn", **order})

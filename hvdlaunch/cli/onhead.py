@@ -12,7 +12,6 @@ from hvdlaunch.supervisor.mirror import open_run
 
 
 def train_on_head(spec: JobSpec) -> int:
-
     console = Console()
     try:
         folder = start_on_head(spec, console)

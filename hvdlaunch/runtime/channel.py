@@ -19,11 +19,11 @@ def _socket() -> Optional[socket.socket]:
     pid = os.getpid()
     if pid not in _sockets:
         _sockets[pid] = None
-        if "HVDLAUNCH_SOCKET" in os.environ:
+        if setting("socket"):
             line = socket.socket(socket.AF_UNIX)
             line.settimeout(None)
             try:
-                line.connect(os.environ["HVDLAUNCH_SOCKET"])
+                line.connect(setting("socket"))
                 _sockets[pid] = line
             except OSError:
                 line.close()

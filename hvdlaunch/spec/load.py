@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -26,7 +25,7 @@ from hvdlaunch.spec.values import Value
 
 DEFAULT_SPEC = "hvdlaunch.yaml"
 SPEC_KEYS = {"version", "defaults", *SOURCE_OPTIONS, *HOST_OPTIONS, *JOB_OPTIONS} - {"config"}
-_OURS_ALONE = re.compile(r"(--hosts|--hostfile|--auto|--sync|--detach|-np|--nodes|--gpus-per-node)")
+_OURS_ALONE = "--hosts --hostfile --auto --sync --detach -np --nodes --gpus-per-node".split()
 _OLD_TRAINER = "DeepSpeech.py"
 
 
@@ -79,8 +78,9 @@ def load_spec(
         settings.setdefault("controller", "mpi")
     used = sources if named or allocated else file_sources
     notes = _from_parameter_servers(used, settings)
-    for word in filter(_OURS_ALONE.fullmatch, command):
-        notes += (f"{word} stands after the script, so it is the script's; ours go before it",)
+    for word in command:
+        if word in _OURS_ALONE:
+            notes += (f"{word} stands after the script, so it is the script's; ours go before it",)
     machines = tuple(map(host, chosen or [this_machine]))
     spec = JobSpec(machines, frozenset(settings), notes=notes, **settings)
     spec = _with_preset(spec)

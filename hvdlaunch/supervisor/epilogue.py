@@ -22,8 +22,8 @@ def epilogue(spec: JobSpec, folder: str, history: Sequence[Past], outcome: Outco
         words += " and without --fresh" * spec.fresh
     saved = [(past, event) for past in history for event in past.events if event.kind == "saved"]
     if saved:
-        (past, event), path = saved[-1], saved[-1][1].detail["path"]
-        first = past.plan.hosts[0]
+        past, event = saved[-1]
+        path, first = event.detail["path"], past.plan.hosts[0]
         if not first.spec.slurm and (
             first.spec.is_head or not (first.spec.is_local or _is_here(path, event.time))
         ):

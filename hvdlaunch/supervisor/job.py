@@ -47,10 +47,8 @@ def train(
         with Cluster() as cluster, Control(run.path, cluster, console) as control:
             job = _Job(spec, run, cluster, control, console)
             outcome = job.run(on_start)
-        outcome = outcome._replace(
-            report=outcome.report + epilogue(spec, run.path, job.history, outcome)
-        )
-        outcome = outcome._replace(run_dir=os.path.abspath(run.path))
+        report = outcome.report + epilogue(spec, run.path, job.history, outcome)
+        outcome = outcome._replace(report=report, run_dir=os.path.abspath(run.path))
         run.finish(outcome)
     if spec.on_finish:
         _notify(spec.on_finish, outcome, console)

@@ -162,6 +162,8 @@ def _some(paths: Sequence[str]) -> str:
 
 def stale_script(plan: LaunchPlan) -> str | None:
     """A warning, if the hosts will run another script than the one of that name here."""
+    if plan.spec.sync or any(host.spec.is_head for host in plan.hosts):
+        return None
     script = script_of(plan.spec.command)
     ours = script and checksum(script)
     odd = [
@@ -169,6 +171,6 @@ def stale_script(plan: LaunchPlan) -> str | None:
         for host in plan.hosts
         if ours and not host.spec.workdir and not ours.startswith(host.facts.script_checksum or "")
     ]
-    if not odd or plan.spec.sync or any(host.spec.is_head for host in plan.hosts):
+    if not odd:
         return None
     return f"{script} on {fold(odd)} differs from the one here\n  fix: add --sync to send this one"

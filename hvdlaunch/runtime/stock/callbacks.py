@@ -24,8 +24,7 @@ def _velocities(optimizer: Any) -> Any:
 
 def _adjust_learning_rate(callback: Any, epoch: float) -> None:
     """Momentum is a constant in Keras 3, so its correction is applied to the velocities."""
-    optimizer = callback.model.optimizer
-    optimizer = innermost(optimizer)
+    optimizer = innermost(callback.model.optimizer)
     old = float(optimizer.learning_rate.numpy())
     optimizer.learning_rate = callback.initial_lr * callback.multiplier(epoch)
     new, velocities = float(optimizer.learning_rate.numpy()), _velocities(optimizer)
