@@ -216,10 +216,10 @@ def test_a_script_runs_unchanged_under_other_launchers(cluster, tmp_path, horovo
         "horovodrun": [f"{programs}/horovodrun", "--gloo", "--disable-cache", "-np", "2"],
         "mpirun": [needs.program("mpirun"), "--allow-run-as-root", "--oversubscribe", "-np", "2"],
     }[launcher]
+    # A file for each rank, since mpirun mixes long lines from different ranks.
+    command_of_rank = ["sh", "-c", 'exec "$@" > out-$$', "sh", sys.executable]
     with cluster.site(tmp_path) as site:
-        done = site.spawn(*command, sys.executable, SCRIPTS / "resumable.py", "checkpoints").finish(
-            0
-        )
-    ends = [json.loads(line[line.index("{") :]) for line in done.out.splitlines() if "{" in line]
+        site.spawn(*command, *command_of_rank, SCRIPTS / "resumable.py", "checkpoints").finish(0)
+    ends = [json.loads(path.read_text().splitlines()[-1]) for path in tmp_path.glob("out-*")]
     assert ends == [ends[0]] * (2 if command else 1)
     assert ends[0]["to"] == 4 * 56 // len(ends)
