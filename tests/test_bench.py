@@ -3,6 +3,7 @@
 import json
 
 from hvdlaunch.supervisor.bench import Trial, verdict
+from tests.released import assert_extends, released
 
 
 def test_a_slow_network_is_named(head, cluster, horovod):
@@ -12,6 +13,7 @@ def test_a_slow_network_is_named(head, cluster, horovod):
         done = head.run("bench", "-H", "a:1,b:1", "--seconds", "1", "--json")
     finally:
         cluster["b"].shell(limit.format("del"))
+    assert_extends(json.loads(done.out), released("bench.json"), values=False)
     one, both = json.loads(done.out)["trials"]
     assert (one["ranks"], one["efficiency"], both["hosts"], both["unit"]) == (1, 1, 2, "examples")
     assert "2 hosts are slower than one" in done.err

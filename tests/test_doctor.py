@@ -3,10 +3,12 @@
 import json
 import re
 
+from tests.released import assert_extends, released
 from tests.support import needs, nvidia_smi
 
 
 def findings(launch):
+    assert_extends(json.loads(launch.out), released("doctor.json"), values=False)
     found = json.loads(launch.out)["findings"]
     assert all(each.keys() == {"host", "check", "level", "message", "fix"} for each in found)
     return {(each["host"], each["check"], each["level"]): each["message"] for each in found}
