@@ -12,11 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from hvdlaunch.checks.preflight import preflight
-from hvdlaunch.plan.model import RunIdentity
-from hvdlaunch.spec.model import HostSpec, JobSpec
-from hvdlaunch.supervisor.cluster import Cluster
-from hvdlaunch.supervisor.survey import survey
+from hvdlaunch.launcher.checks.preflight import preflight
+from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.plan.model import RunIdentity
+from hvdlaunch.launcher.prepare.survey import survey
+from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from tests.support import nvidia_smi
 from tests.support.launching import HVDLAUNCH
 

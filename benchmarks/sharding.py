@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from hvdlaunch.agent.children import module_command
+from hvdlaunch.host.system.children import module_command
 
 BARE = """
 import csv, sys
@@ -63,7 +63,7 @@ def main():
             bare, ours = [], []
             for _ in range(repeats):
                 bare.append(measure([sys.executable, "-c", BARE, path, f"{name}/copy.csv"])[0])
-                ours.append(measure(module_command("hvdlaunch.agent.sharding"), request))
+                ours.append(measure(module_command("hvdlaunch.host.agent.sharding"), request))
         seconds, peak = statistics.median(s for s, _ in ours), max(p for _, p in ours)
         ratio = seconds / statistics.median(bare)
         print(f"{rows:>10,} rows: {seconds:.1f} s, {ratio:.2f} x csv, {peak / 1e9:.2f} GB")

@@ -1,3 +1,3 @@
-from hvdlaunch.cli.main import main
+from hvdlaunch.launcher.cli.main import main
 
 main()

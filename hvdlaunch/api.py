@@ -8,14 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hvdlaunch.errors import LaunchError, UsageError
-from hvdlaunch.slurm.allocation import allocated_nodes
-from hvdlaunch.spec import values
-from hvdlaunch.spec.load import load_spec
-from hvdlaunch.spec.model import HOST_OPTIONS, JOB_OPTIONS, SOURCE_OPTIONS
-from hvdlaunch.spec.values import Value
-from hvdlaunch.supervisor.console import Console
-from hvdlaunch.supervisor.events import Outcome
-from hvdlaunch.supervisor.job import train
+from hvdlaunch.launcher.attempt.events import Outcome
+from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.job.train import train
+from hvdlaunch.launcher.schedulers.slurm.allocation import allocated_nodes
+from hvdlaunch.launcher.spec import values
+from hvdlaunch.launcher.spec.load import load_spec
+from hvdlaunch.launcher.spec.model import HOST_OPTIONS, JOB_OPTIONS, SOURCE_OPTIONS
+from hvdlaunch.launcher.spec.values import Value
 
 
 class JobFailed(LaunchError):

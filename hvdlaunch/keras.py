@@ -3,12 +3,12 @@
 A script that uses it runs unchanged under hvdlaunch, plain `python`, `horovodrun` or `mpirun`.
 """
 
-from hvdlaunch.runtime.checkpoint import Checkpoint
-from hvdlaunch.runtime.guards import Drift, NotFinite
-from hvdlaunch.runtime.job import Job, init
-from hvdlaunch.runtime.models import distribute
-from hvdlaunch.runtime.sharding import Shard, shard
-from hvdlaunch.runtime.training import Training
+from hvdlaunch.rank.keras.checkpoint import Checkpoint
+from hvdlaunch.rank.keras.guards import Drift, NotFinite
+from hvdlaunch.rank.keras.models import distribute
+from hvdlaunch.rank.keras.training import Training
+from hvdlaunch.rank.tensorflow.job import Job, init
+from hvdlaunch.rank.tensorflow.sharding import Shard, shard
 
 __all__ = [
     "Checkpoint",

@@ -20,14 +20,15 @@ with (
     if __name__ == "__main__"
     else contextlib.nullcontext()
 ):
-    from hvdlaunch import ranges, wire
-    from hvdlaunch.agent.rendezvous import Rendezvous
-    from hvdlaunch.agent.sharding import write_shards
     from hvdlaunch.errors import LaunchError
-    from hvdlaunch.spec import hosts as host_lists
-    from hvdlaunch.spec import yamlfile  # noqa: F401 - so that it is instrumented
-    from hvdlaunch.spec.load import load_spec
-    from hvdlaunch.spec.values import Value
+    from hvdlaunch.host.agent.sharding import write_shards
+    from hvdlaunch.host.ranks.rendezvous import Rendezvous
+    from hvdlaunch.launcher import ranges
+    from hvdlaunch.launcher.spec import hosts as host_lists
+    from hvdlaunch.launcher.spec import yamlfile  # noqa: F401 - so that it is instrumented
+    from hvdlaunch.launcher.spec.load import load_spec
+    from hvdlaunch.launcher.spec.values import Value
+    from hvdlaunch.shared.protocol import wire
 
 FOLDER = tempfile.TemporaryDirectory()
 

@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 import yaml
 
-from hvdlaunch.cli.main import COMMANDS
-from hvdlaunch.spec.schema import schema
+from hvdlaunch.launcher.cli.main import COMMANDS
+from hvdlaunch.launcher.spec.schema import schema
 from tests.support.needs import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

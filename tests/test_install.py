@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import hvdlaunch
-from hvdlaunch.spec.load import SPEC_KEYS
+from hvdlaunch.launcher.spec.load import SPEC_KEYS
 from tests.support.launching import HVDLAUNCH
 from tests.support.needs import ROOT
 

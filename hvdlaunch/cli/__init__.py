@@ -1,1 +1,1 @@
-"""The command line. Each command is a module that parses, calls and prints."""
+"""Console scripts that were installed with version 0.1.0 import `hvdlaunch.cli.main`."""

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hvdlaunch.cli.main import COMMANDS, program
+from hvdlaunch.launcher.cli.main import COMMANDS, program
 from tests.released import V1, assert_extends, released
 from tests.support.launching import wait_until
 

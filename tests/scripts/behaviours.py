@@ -8,7 +8,7 @@ from problems import X, Y, decay, dense, embedding, flat, keras, save, sgd
 
 import hvdlaunch.keras as hl
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.runtime import checkpoint
+from hvdlaunch.rank.keras import checkpoint
 
 job = hl.init()
 TRIALS = []

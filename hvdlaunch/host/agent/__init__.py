@@ -1,0 +1,1 @@
+"""The agent's entry point, and its answers to questions about files."""

@@ -1,0 +1,105 @@
+"""Compare, read and write files for the launcher."""
+
+import base64
+import contextlib
+import glob
+import json
+import os
+from typing import Dict, Iterator, List, Optional
+
+from hvdlaunch.errors import HostError
+from hvdlaunch.shared.checksums import checksum
+from hvdlaunch.shared.protocol.wire import Message, from_native, to_native
+
+_PARTIAL = ".hvdlaunch-" + os.urandom(4).hex()  # Another host may be writing to the same disk.
+
+
+def _path(*parts: str) -> str:
+    return os.path.expanduser(to_native(os.path.join(*parts)))
+
+
+@contextlib.contextmanager
+def _explained(verb: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HostError(
+            f"cannot {verb} {path}: {error.strerror}", "check the path, or set --workdir"
+        ) from None
+
+
+def compare(request: Message) -> Dict[str, Optional[str]]:
+    """The files that are missing or different here, with the checksums that they have here."""
+    with _explained("create", request["folder"]):
+        os.makedirs(_path(request["folder"]), exist_ok=True)
+    here = {name: checksum(_path(request["folder"], name)) for name in request["files"]}
+    return {name: digest for name, digest in here.items() if digest != request["files"][name]}
+
+
+def reconcile(request: Message) -> Dict[str, List[str]]:
+    """Sort the differing files by the `ledger` of what was last sent.
+
+    One that has changed only here is kept. One that has changed on both sides is set aside.
+    """
+    try:
+        with open(_path(request["folder"], request["ledger"]), encoding="ascii") as file:
+            sent = dict(json.load(file)["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        sent = {}
+    found: Dict[str, List[str]] = {"send": [], "kept": [], "aside": []}
+    for name, here in compare(request).items():
+        if here and sent.get(name) == request["files"][name]:
+            found["kept"].append(name)
+            continue
+        found["send"].append(name)
+        if here and here != sent.get(name):
+            import shutil
+
+            aside = _path(request["folder"], request["aside"], name)
+            with _explained("set aside", name):
+                os.makedirs(os.path.dirname(aside), exist_ok=True)
+                shutil.copy(_path(request["folder"], name), aside + _PARTIAL)
+                os.replace(aside + _PARTIAL, aside)
+            found["aside"].append(name)
+    return found
+
+
+def write(request: Message) -> None:
+    start = 0
+    for piece in request["pieces"]:
+        path = _path(request["folder"], piece["path"])
+        with _explained("write", path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path + _PARTIAL, "wb" if piece["first"] else "ab") as file:
+                os.fchmod(file.fileno(), piece["mode"] | 0o600)
+                start += file.write(request["blob"][start : start + piece["size"]])
+            if piece["last"]:
+                os.replace(path + _PARTIAL, path)
+
+
+def read(request: Message) -> str:
+    with _explained("read", request["path"]), open(_path(request["path"]), "rb") as file:
+        file.seek(request["start"])
+        return base64.b64encode(file.read(request["size"])).decode()
+
+
+def listing(request: Message) -> Dict[str, Optional[str]]:
+    """The checksum of every file at or under these paths."""
+    roots = [os.path.normpath(_path(request["folder"], path)) for path in request["paths"]]
+    paths = [
+        os.path.join(folder, name)
+        for root in roots
+        for folder, _, names in os.walk(root)
+        for name in names
+    ]
+    return {from_native(path): checksum(path) for path in roots + paths if os.path.isfile(path)}
+
+
+def sizes(request: Message) -> Dict[str, int]:
+    """Of the files up to one folder deep, by relative path."""
+    root = _path(request["folder"])
+    found = {}
+    for path in glob.glob(glob.escape(root) + "/*/*"):
+        with contextlib.suppress(OSError):
+            found[from_native(os.path.relpath(path, root))] = os.path.getsize(path)
+    return found

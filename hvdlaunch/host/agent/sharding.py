@@ -1,0 +1,90 @@
+"""Cut manifests into the shards of this host's ranks. Runs as a child of the agent."""
+
+import contextlib
+import os
+from typing import Any, Dict, List, Sequence
+
+from hvdlaunch.errors import HostError, UsageError
+from hvdlaunch.host.system.children import answer
+from hvdlaunch.shared import shards
+from hvdlaunch.shared.checksums import checksum
+from hvdlaunch.shared.manifests import rewrite
+from hvdlaunch.shared.manifests.parallel import align
+from hvdlaunch.shared.manifests.rows import Manifest
+from hvdlaunch.shared.protocol.wire import Message, to_native
+
+_ROWS_AT_ONCE = 8192
+
+
+def write_shards(request: Message) -> Dict[str, Any]:
+    """Each manifest has a name, a path, whether it is for training, and a shard per local rank."""
+    reports: Dict[str, Any] = {}
+    for training in (True, False):
+        wanted = {
+            each["name"]: each for each in request["manifests"] if each["training"] == training
+        }
+        with contextlib.ExitStack() as stack:
+            manifests = {
+                name: stack.enter_context(
+                    contextlib.closing(Manifest(os.path.expanduser(to_native(each["path"]))))
+                )
+                for name, each in wanted.items()
+            }
+            align(manifests)
+            deals: Dict[int, List[Sequence[int]]] = {}
+            # Manifests of equal length may be parallel, so they share one deal, by size if any has.
+            for name, manifest in sorted(manifests.items(), key=lambda item: not item[1].sizes):
+                rows = len(manifest)
+                if not rows:
+                    raise UsageError(
+                        f"{manifest.path} has no rows", "check that it is the right file"
+                    )
+                if rows not in deals:
+                    deals[rows] = (
+                        shards.deal_equally(rows, request["size"], manifest.sizes)
+                        if training
+                        else shards.deal_once(rows, request["size"])
+                    )
+                for rank, path in wanted[name]["shards"]:
+                    _write(manifest, deals[rows][rank], to_native(path))
+                reports[name] = _report(manifest, deals[rows], training)
+    return reports
+
+
+def _write(manifest: Manifest, rows: Sequence[int], path: str) -> None:
+    """Hosts that share a disk write different ranks' shards, so nobody writes the same file."""
+    change = rewrite.rewriter(manifest)
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "wb") as file:
+            file.write(rewrite.header(manifest))
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                raw = manifest.raw(rows[start : start + _ROWS_AT_ONCE])
+                file.write(b"\n".join(map(change, raw) if change else raw) + b"\n")
+    except OSError as error:
+        raise HostError(
+            f"cannot write the shard {path}: {error.strerror}",
+            "give --run-dir a folder with room that you can write to",
+        ) from None
+
+
+def _report(manifest: Manifest, deal: List[Sequence[int]], training: bool) -> Dict[str, Any]:
+    layout = manifest.layout
+    notes = list(layout.notes)
+    if rewrite.shard_delimiter(manifest) != layout.delimiter:
+        notes.append(f"it is separated by {layout.delimiter!r}; its shards have commas")
+    elif layout.delimiter == ";":
+        notes.append("it is separated by semicolons, and so are its shards")
+    size = layout.size if training and len(deal) > 1 else None
+    return {
+        "sha256": checksum(manifest.path),
+        "rows": len(manifest),
+        "most": max(map(len, deal)),
+        "repeated": sum(map(len, deal)) - len(manifest),
+        "balanced_by": layout.header[size] if isinstance(size, int) else size,
+        "notes": notes,
+    }
+
+
+def main() -> None:
+    answer(write_shards)

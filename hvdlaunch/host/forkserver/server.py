@@ -1,0 +1,123 @@
+"""Import what the script is sure to import, then fork a keeper for each attempt."""
+
+import array
+import atexit
+import gc
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from typing import Any, List, Optional, Tuple
+
+from hvdlaunch.host.forkserver import script
+from hvdlaunch.host.ranks.keeper import keep
+from hvdlaunch.host.ranks.preloader import DESCRIPTORS_AT_ONCE, MESSAGE_BYTES
+from hvdlaunch.host.system import processes
+from hvdlaunch.rank.hook import devices
+from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.titles import set_title
+
+_TRIAL_SECONDS = 120
+
+
+def main() -> None:
+    processes.die_with_parent()
+    agent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=int(sys.argv[1]))
+    agent.set_inheritable(False)
+    request = json.loads(agent.recv(MESSAGE_BYTES).decode())
+    set_title(["hvdlaunch-preloader"])
+    initial = dict(os.environ)
+    script.enter_path(request["target"])
+    loaded: List[str] = []
+    atexit.register(script.spare_at_exit, loaded)
+    why = _load(request["imports"]) or _unfit_for(request["gpu"])
+    loaded += sys.modules
+    agent.send(json.dumps({"why": why or None}).encode())
+    while not why:
+        fds = _receive(agent)
+        if fds is None:
+            break
+        if _fork_orphan(agent):
+            agent.close()
+            script.run(keep([fd for _, fd in fds], dict(fds)), initial)
+            return
+        for _, fd in fds:
+            os.close(fd)
+    os._exit(0)
+
+
+def _load(imports: List[Any]) -> Optional[str]:
+    """Returns why the ranks cannot be forked from here, if they cannot."""
+    gc.disable()  # It would only walk over what is going to stay.
+    try:
+        for module, members in imports:
+            __import__(module, fromlist=members)
+    except BaseException as error:
+        return f"importing its libraries failed with {type(error).__name__}"
+    if hasattr(gc, "freeze"):
+        gc.freeze()  # A collection in a rank would otherwise copy every page.
+    gc.enable()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    return "a library starts a thread when it is imported" if threading.active_count() > 1 else None
+
+
+def _unfit_for(gpu: Optional[str]) -> Optional[str]:
+    """CUDA does not survive a fork."""
+    for entry in os.listdir("/proc/self/fd"):
+        if os.path.realpath("/proc/self/fd/" + entry).startswith(("/dev/nvidia", "/dev/dxg")):
+            return "importing its libraries opens a GPU"
+    if not gpu:
+        return None
+    pid = os.fork()
+    if not pid:
+        status = 1
+        try:
+            processes.die_with_parent()
+            signal.alarm(_TRIAL_SECONDS)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            os.environ.update(CUDA_VISIBLE_DEVICES=gpu, TF_FORCE_GPU_ALLOW_GROWTH="true")
+            tf = sys.modules["tensorflow"]
+            tf.compat.v1.enable_eager_execution()
+            devices.prove(tf)
+            status = 0
+        finally:
+            os._exit(status)
+    return "a forked process could not compute on a GPU" if os.waitpid(pid, 0)[1] else None
+
+
+def _receive(agent: socket.socket) -> Optional[List[Tuple[int, int]]]:
+    """A keeper's input, its output, and the ranks' pipes: the agent's number for each, and ours."""
+    found: List[Tuple[int, int]] = []
+    while True:
+        fds = array.array("i")
+        room = socket.CMSG_SPACE(DESCRIPTORS_AT_ONCE * fds.itemsize)
+        data, ancillary, _, _ = agent.recvmsg(MESSAGE_BYTES, room)
+        if not data:
+            return None
+        message: Message = json.loads(data.decode())
+        fds.frombytes(ancillary[0][2])
+        found += zip(message["fds"], fds)
+        if message["last"]:
+            return found
+
+
+def _fork_orphan(agent: socket.socket) -> bool:
+    """True in a grandchild that the agent has adopted, as if it had started that itself."""
+    ours, theirs = os.pipe()
+    between = os.fork()
+    if between:
+        os.waitpid(between, 0)
+        os.close(theirs)
+        agent.send(os.read(ours, MESSAGE_BYTES))
+        os.close(ours)
+        return False
+    pid = os.fork()
+    if pid:
+        os.write(theirs, json.dumps({"keeper": pid}).encode())
+        os._exit(0)
+    os.close(ours)
+    os.close(theirs)
+    return True

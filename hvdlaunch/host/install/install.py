@@ -1,0 +1,100 @@
+"""The order of a set-up: TensorFlow, then Horovod, then mpi4py."""
+
+import glob
+import os
+import platform
+import subprocess
+from typing import NamedTuple, Optional, Sequence
+
+from hvdlaunch.errors import LaunchError
+from hvdlaunch.host.install import cuda
+from hvdlaunch.host.install.mpi4py import install_mpi4py
+from hvdlaunch.host.install.recipe import Recipe, recipe_for, require_build_tools, require_mpi
+from hvdlaunch.host.install.steps import Steps
+from hvdlaunch.host.install.target import Target, version_tuple
+from hvdlaunch.host.install.wheel import wheel_for
+
+DEFAULT_TENSORFLOW = "2.22"
+_FIRST_WITH_CUDA_12 = (2, 15)  # and the first whose CUDA libraries come from pip
+
+
+class Wishes(NamedTuple):
+    tensorflow: str = DEFAULT_TENSORFLOW
+    gpu: Optional[bool] = None
+    """None: if this machine has one."""
+    architectures: Sequence[int] = ()
+    mpi: bool = False
+
+
+def prepare(target: Target, steps: Steps, wishes: Wishes) -> Recipe:
+    """Give `target` TensorFlow, unless it has one, and work out the Horovod that suits it."""
+    if wishes.mpi:
+        require_mpi()
+    installed = target.packages.get("tensorflow")
+    if installed and not installed["version"]:
+        raise LaunchError(
+            f"`import tensorflow` finds {installed['location']}, which no package installed",
+            "remove or rename it",
+        )
+    gpu = cuda.has_gpu() if wishes.gpu is None else wishes.gpu
+    if gpu and installed and not installed["build"]["cuda"] and not wishes.gpu:
+        steps.say(
+            "this TensorFlow cannot use the machine's GPU; `hvdlaunch setup --gpu` replaces it"
+        )
+        gpu = False
+    if installed and (installed["build"]["cuda"] or not gpu):
+        steps.say(f"keeping TensorFlow {installed['version']}")
+        _compile_bytecode(target, steps)
+    else:
+        _install_tensorflow(target, steps, wishes, gpu)
+    if not gpu:
+        return recipe_for(target)
+    major = version_tuple(target.packages["tensorflow"]["build"]["cuda_version"] or "12")[0]
+    toolkit = cuda.find_toolkit(major, wishes.architectures, target.python)
+    if major >= 11 and not os.path.isdir(target.nccl):
+        target.pip("installing NCCL", ["install", f"nvidia-nccl-cu{major}"])
+    return recipe_for(target, toolkit)
+
+
+def finish(recipe: Recipe, target: Target, steps: Steps, wishes: Wishes) -> None:
+    if target.version_of("horovod") == recipe.version:
+        steps.say(f"keeping Horovod {recipe.version}")
+    else:
+        target.pip("installing Horovod", ["install", wheel_for(recipe, target, steps)])
+    if wishes.mpi:
+        install_mpi4py(recipe, target, steps)
+
+
+def _install_tensorflow(target: Target, steps: Steps, wishes: Wishes, gpu: bool) -> None:
+    require_build_tools()  # Say what is missing before a long download, not after it.
+    replaced = target.packages.get("tensorflow")
+    version = replaced["version"] if replaced else wishes.tensorflow
+    name = "tensorflow-cpu" if platform.machine() == "x86_64" else "tensorflow"
+    if gpu and version_tuple(version) >= _FIRST_WITH_CUDA_12:
+        name = "tensorflow[and-cuda]"
+        cuda.find_toolkit(12, wishes.architectures, target.python)
+    elif gpu:
+        name = "tensorflow-gpu" if version_tuple(version) < (2, 1) else "tensorflow"
+    if replaced:
+        target.pip(
+            "removing the TensorFlow that cannot use GPUs",
+            ["uninstall", "-y", *replaced["distributions"]],
+        )
+    # Older releases state no upper bound, and fail to import with a newer protobuf.
+    bounds = ["protobuf<3.21"] if version_tuple(version) < (2, 10) else []
+    target.pip(f"installing {name} {version}", ["install", f"{name}=={version}.*", *bounds])
+
+
+def _compile_bytecode(target: Target, steps: Steps) -> None:
+    """uv installs none, and without it every rank takes twice as long to import TensorFlow."""
+    folders = [
+        package["location"]
+        for name, package in target.packages.items()
+        if name in ("tensorflow", "keras")
+        and os.access(package["location"], os.W_OK)
+        and not glob.glob(os.path.join(glob.escape(package["location"]), "__pycache__", "*.pyc"))
+    ]
+    if folders:
+        steps.say("compiling TensorFlow's bytecode")
+        # Not every file in these packages is meant to compile, so the status says nothing.
+        subprocess.call([target.python, "-m", "compileall", "-qq", "-j0", *folders])

@@ -1,0 +1,1 @@
+"""Make the ranks part of an Open MPI world."""

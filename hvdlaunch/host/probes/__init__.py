@@ -1,0 +1,1 @@
+"""Find out what a host has, and what a script needs."""

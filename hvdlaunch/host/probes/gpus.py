@@ -1,0 +1,139 @@
+"""Ask nvidia-smi about this host's GPUs. It runs as a child, since a sick driver hangs callers."""
+
+import contextlib
+import glob
+import os
+import re
+import threading
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+
+from hvdlaunch.host.probes.machine import cpu_list
+from hvdlaunch.host.system.children import is_program, run
+
+DEADLINE_SECONDS = 10
+_INVALID_ARGUMENT = 2
+_NVIDIA = "0x10de"
+_DISPLAY_CLASSES = ("0x0300", "0x0302")
+_CARD = re.compile(r"GPU (\d+): (.*) \(UUID: (GPU-\S+)\)")
+_INSTANCE = re.compile(r"\s+(MIG \S+)\s+Device\s+\d+: \(UUID: (MIG-\S+)\)")
+_LOST = re.compile(
+    r"Unable to determine the device handle for gpu\s*(?:(\d+): )?([0-9a-f:.]+):", re.I
+)
+# Images carry nvidia-smi onto machines that have no card, where it says one of these.
+_NO_CARD = re.compile("No devices (were )?found|couldn't communicate with")
+
+
+def find_gpus(env: Dict[str, str]) -> Dict[str, Any]:
+    """The GPU fields of `HostFacts`."""
+    facts: Dict[str, Any] = {
+        "gpus": [],
+        "visible_devices": env.get("CUDA_VISIBLE_DEVICES"),
+        "granted_devices": os.environ.get("HVDLAUNCH_GRANTED_GPUS"),
+        "nvidia_hardware": _on_pci_bus() or os.environ.get("HVDLAUNCH_GPUS_OUTSIDE", "0") != "0",
+        "has_nvidia_smi": is_program("nvidia-smi", env.get("PATH", os.defpath)),
+    }
+    if not facts["has_nvidia_smi"]:
+        return facts
+    (status, listing), details, users = _at_once(
+        lambda: run(["nvidia-smi", "-L"], DEADLINE_SECONDS, env),
+        lambda: _details(env),
+        lambda: query("compute-apps", "gpu_uuid,pid,used_memory,process_name", env),
+    )
+    if status is None:
+        problem = f"nvidia-smi did not answer within {DEADLINE_SECONDS} s"
+        return {**facts, "nvidia_hardware": True, "gpu_problem": problem}
+    gpus, lost = _parse_listing(listing)
+    for gpu in gpus:
+        card = gpu.pop("card")
+        if lost and card not in details:  # A lost GPU makes a query of all of them fail.
+            details.update(_details(env, "--id=" + card))
+        gpu.update(details.get(card, {}))
+        # Which instance of a card a process runs on is not told, so none counts as busy.
+        gpu["processes"] = [
+            [int(pid), program, _number(used)]
+            for uuid, pid, used, program in users
+            if uuid == gpu["uuid"] and pid.isdigit()
+        ]
+    facts.update(gpus=gpus, lost_gpus=lost)
+    if not gpus:
+        facts["gpu_problem"] = "nvidia-smi says: " + (
+            " ".join(listing.split())[:400] or f"status {status}"
+        )
+    facts["nvidia_hardware"] |= bool(gpus) or not _NO_CARD.search(listing)
+    return facts
+
+
+def _at_once(*calls: Callable[[], Any]) -> List[Any]:
+    """Without persistence mode each call takes a second, and a hung one takes its deadline."""
+    results: List[Any] = [None] * len(calls)
+
+    def work(index: int) -> None:
+        results[index] = calls[index]()
+
+    threads = [threading.Thread(target=work, args=(i,), daemon=True) for i in range(len(calls))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return results
+
+
+def _parse_listing(listing: str) -> Tuple[List[Dict[str, Any]], List[Tuple[int, str]]]:
+    """The usable devices, where MIG instances stand for their card, and the lost cards."""
+    gpus: List[Dict[str, Any]] = []
+    lost = []
+    card: Dict[str, Any] = {}
+    index = -1
+    for line in listing.splitlines():
+        whole, instance, gone = _CARD.match(line), _INSTANCE.match(line), _LOST.match(line)
+        if whole:
+            index = int(whole[1])
+            card = {"index": index, "name": whole[2], "uuid": whole[3], "card": whole[3]}
+            gpus.append(card)
+        elif instance and card:
+            gpus = [gpu for gpu in gpus if gpu is not card]
+            gpus.append({**card, "name": f"{card['name']}, {instance[1]}", "uuid": instance[2]})
+        elif gone:
+            index = int(gone[1] or index + 1)
+            lost.append((index, gone[2]))
+    return gpus, lost
+
+
+def _details(env: Dict[str, str], *options: str) -> Dict[str, Dict[str, Any]]:
+    rows = query("gpu", "uuid,memory.total,driver_version,pci.bus_id,compute_cap", env, options)
+    return {
+        uuid: {
+            "memory_mib": _number(memory),
+            "driver": driver,
+            # nvidia-smi writes the domain with eight digits, and the kernel with four.
+            "near_cpus": cpu_list(f"/sys/bus/pci/devices/{bus[-12:].lower()}/local_cpulist"),
+            "capability": capability if re.fullmatch(r"\d+\.\d", capability) else None,
+        }
+        for uuid, memory, driver, bus, capability in rows
+    }
+
+
+def query(
+    kind: str, fields: str, env: Dict[str, str], options: Sequence[str] = ()
+) -> List[List[str]]:
+    """The rows of a query whose first field is a UUID. Its last field may hold commas."""
+    command = ["nvidia-smi", f"--query-{kind}={fields}", "--format=csv,noheader,nounits", *options]
+    status, output = run(command, DEADLINE_SECONDS, env)
+    if status == _INVALID_ARGUMENT and fields.endswith(",compute_cap"):  # before driver 510
+        return [[*row, ""] for row in query(kind, fields.rpartition(",")[0], env, options)]
+    rows = (line.strip().split(", ", fields.count(",")) for line in output.splitlines())
+    return [row for row in rows if len(row) > fields.count(",") and row[0].startswith("GPU-")]
+
+
+def _number(text: str) -> Optional[int]:
+    return int(text) if text.isdigit() else None
+
+
+def _on_pci_bus() -> bool:
+    for device in glob.glob("/sys/bus/pci/devices/*"):
+        with contextlib.suppress(OSError), open(device + "/vendor") as vendor, open(
+            device + "/class"
+        ) as kind:
+            if vendor.read().strip() == _NVIDIA and kind.read().startswith(_DISPLAY_CLASSES):
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""Start, watch and kill one attempt's ranks."""

@@ -1,0 +1,160 @@
+"""One attempt's ranks on this host, from their start until none of their processes is left."""
+
+import contextlib
+import os
+import signal
+from typing import Callable, Dict, Optional, Set
+
+from hvdlaunch.host.ranks.activity import Pulse
+from hvdlaunch.host.ranks.preloader import Preloader
+from hvdlaunch.host.ranks.rendezvous import Rendezvous
+from hvdlaunch.host.ranks.reports import Reports
+from hvdlaunch.host.ranks.spawner import Spawner
+from hvdlaunch.host.ranks.streams import Streams
+from hvdlaunch.host.system import processes
+from hvdlaunch.host.system.environment import environment, user_places_cpus
+from hvdlaunch.host.system.loop import Loop
+from hvdlaunch.host.system.outbox import Outbox
+from hvdlaunch.host.system.scratch import remove_scratch, scratch_folder
+from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol.wire import Message, from_native, to_native
+
+KILL_SECONDS = 2.0
+_STACK_CHARACTERS = 20000
+
+
+class Ranks:
+    def __init__(
+        self,
+        loop: Loop,
+        outbox: Outbox,
+        order: Message,
+        preloader: Preloader,
+        on_exit: Callable[[int, int], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._loop = loop
+        self._outbox = outbox
+        self._on_exit = on_exit
+        self._on_end = on_end
+        self._running: Set[int] = {rank["rank"] for rank in order["ranks"]}
+        self._spared: Set[int] = set()  # from SIGTERM: they had it, or are on their way out
+        self._streams = Streams(loop, outbox)
+        self._draining = False
+
+        self._scratch = scratch_folder()
+        address = os.path.join(self._scratch, "hook")
+        self._reports = Reports(loop, address, self._on_report)
+        self.rendezvous = Rendezvous(loop, outbox.send)
+        env = environment(order)
+        env.update(self.rendezvous.environment(), HVDLAUNCH_SOCKET=from_native(address))
+
+        ranks = [{**rank, "pipes": self._streams.open(rank["rank"])} for rank in order["ranks"]]
+        if user_places_cpus(order):
+            ranks = [{**rank, "cpus": None} for rank in ranks]
+        spawn = {"ranks": ranks, "env": env, "scratch": from_native(self._scratch)}
+        spawn["ignored"] = order["ignored"]
+        self._preloader = preloader
+        self._spawner: Optional[Spawner] = None
+        self._dumpers: Dict[int, int] = {}  # each rank's process that can dump its stacks
+        uuids = {rank["rank"]: rank["gpu"] for rank in ranks if rank["gpu"]}
+        for_smi = {**os.environ, "PATH": to_native(env["PATH"])}
+        self._pulse = Pulse(order["pulse_seconds"], uuids, for_smi, outbox.send)
+        # Until the ranks exist, the preloader's work is theirs, and so is its hanging.
+        self._pulse.pids.update(
+            dict.fromkeys(self._running, preloader.pid) if preloader.pid else {}
+        )
+        self._pulse.start()
+        preloader.when_settled(lambda: self._spawn(spawn))
+
+    def _spawn(self, order: Message) -> None:
+        preloader = self._preloader
+        self._spawner = Spawner(
+            self._loop, order, self._hear_keeper, self._end, preloader.fork_keeper
+        )
+        self._outbox.send(
+            {"type": "spawned", "preloaded": self._spawner.preloaded, "why": preloader.why}
+        )
+        for stream, said in preloader.said.items():
+            self._streams.emit(min(self._running), stream, said and said.rstrip(b"\n") + b"\n")
+
+    def abort(self) -> None:
+        """No checkpoint: a rank that would answer SIGTERM with one is killed outright."""
+        self._reports.catch_up()
+        self._signal(self._reports.can_checkpoint() - self._spared, signal.SIGKILL)
+        self._terminate(self._running)
+        self._loop.later(KILL_SECONDS, lambda: self._signal(self._running, signal.SIGKILL))
+
+    def drain(self) -> None:
+        """The launcher follows this with an abort when the grace period is over."""
+        self._reports.catch_up()
+        self._draining = True
+        self._reports.ask_to_drain()
+        self._terminate(self._running - self._reports.can_checkpoint())
+
+    def dump_stacks(self) -> None:
+        """faulthandler writes them from a signal handler, also while Python is stuck in C++."""
+        alive = processes.descendants(os.getpid(), processes.children())
+        paths = {
+            rank: os.path.join(self._scratch, f"stack-{pid}") for rank, pid in self._dumpers.items()
+        }
+        for rank, pid in self._dumpers.items():
+            number = signal.SIGRTMIN + wire.STACK_SIGNAL_OFFSET
+            if pid in alive and processes.catches(pid, number):
+                os.truncate(paths[rank], 0)
+                processes.send_signal(pid, number)
+
+        def collect() -> None:
+            stacks = dict.fromkeys(self._running, "")
+            for rank in self._running & paths.keys():
+                with contextlib.suppress(OSError), open(paths[rank], encoding="latin-1") as file:
+                    stacks[rank] = file.read()[-_STACK_CHARACTERS:]
+            self._outbox.send({"type": "stacks", "stacks": list(stacks.items())})
+
+        self._loop.later(0.5, collect)
+
+    def _terminate(self, ranks: Set[int]) -> None:
+        self._signal(ranks - self._spared, signal.SIGTERM)
+        self._spared |= ranks
+
+    def _signal(self, ranks: Set[int], number: int) -> None:
+        if ranks and not self._spawner:
+            self._preloader.close()  # which starts them cold, only for them to get the signal
+        if ranks and self._spawner:
+            self._spawner.signal(ranks, number)
+
+    def _on_report(self, report: Message) -> None:
+        if report["type"] == "dumper":
+            if report["joining"] or report["rank"] not in self._dumpers:
+                self._dumpers[report["rank"]] = report["pid"]
+            return
+        if report["type"] in ("leaving", "exception"):
+            self._spared.add(report["rank"])  # SIGTERM would hide its own exit status.
+        elif report["type"] == "checkpointing" and self._draining:
+            self._reports.ask_to_drain()
+            self._terminate({report["rank"]} - self._reports.can_checkpoint())
+        self._outbox.send({**report, "type": "report", "event": report["type"]})
+
+    def _hear_keeper(self, message: Message) -> None:
+        if message["type"] == "started":
+            self._pulse.pids[message["rank"]] = message["pid"]
+        else:
+            self._reports.catch_up()
+            self._running.discard(message["rank"])
+        self._outbox.send(message)
+        if message["type"] == "exit":
+            self._on_exit(message["rank"], message["status"])
+
+    def _end(self, keeper_status: int) -> None:
+        self._pulse.over.set()
+        if keeper_status:  # It was killed, and has left its ranks' processes to us.
+            processes.kill_descendants()
+        for rank in sorted(self._running):
+            status = -signal.SIGKILL
+            self._outbox.send({"type": "exit", "rank": rank, "status": status, "signalled": False})
+        self._streams.close()
+        self._reports.close()
+        self.rendezvous.close()
+        remove_scratch(self._scratch)
+        self._outbox.spool({"type": "ended"})
+        self._on_end()

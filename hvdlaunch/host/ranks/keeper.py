@@ -1,0 +1,190 @@
+"""The parent of one attempt's ranks on one host.
+
+It is a process of its own so that one side survives if the other is killed: when its input
+closes, because the agent has died, it kills every descendant. The agent does as much for it.
+"""
+
+import contextlib
+import gc
+import os
+import resource
+import signal
+import warnings  # noqa: F401 - or os.execvpe would import it in every rank
+from typing import Dict, List, Optional, Set
+
+from hvdlaunch.host.system import processes
+from hvdlaunch.host.system.loop import Loop
+from hvdlaunch.host.system.outbox import write_all
+from hvdlaunch.host.system.scratch import remove_scratch
+from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol.wire import Message, to_native, to_native_env
+from hvdlaunch.shared.titles import set_title
+
+_LEFTOVER_SECONDS = 0.3  # for a `tee` to write the last of a finished rank's output
+
+
+class Forked(BaseException):
+    """Raised in a new rank, to leave the keeper's code behind."""
+
+    def __init__(self, command: List[str], env: Dict[str, str]) -> None:
+        super().__init__()
+        self.command, self.env = command, env
+
+
+class Keeper:
+    def __init__(self, renumbered: Optional[Dict[int, int]] = None) -> None:
+        """`renumbered` has our descriptor for each of the agent's, where they differ."""
+        self._renumbered = renumbered or {}
+        self._pid = os.getpid()
+        self._loop = Loop()
+        self._decoder = wire.Decoder()
+        self._ranks: Dict[int, int] = {}  # by pid
+        self._signalled: Set[int] = set()
+        self._scratch = ""
+
+    def run(self) -> None:
+        processes.adopt_orphans()
+        self._loop.on_signal(signal.SIGCHLD, self._reap)
+        # A scheduler signals every process of a job. What follows from that is the agent's affair.
+        for number in (
+            signal.SIGTERM,
+            signal.SIGINT,
+            signal.SIGHUP,
+            signal.SIGUSR1,
+            signal.SIGUSR2,
+        ):
+            self._loop.on_signal(number, lambda: None)
+        self._loop.watch(0, self._read)
+        try:
+            self._loop.run()
+        finally:
+            if os.getpid() == self._pid:
+                self._clean_up()
+
+    def _clean_up(self) -> None:
+        for pid in self._ranks:
+            processes.send_signal(-pid, signal.SIGKILL)
+        processes.kill_descendants(0 if self._ranks or self._signalled else _LEFTOVER_SECONDS)
+        remove_scratch(self._scratch)
+
+    def _read(self) -> None:
+        data = os.read(0, 1 << 16)
+        if not data:
+            self._loop.stop()
+        for order in self._decoder.feed(data):
+            if order["type"] == "spawn":
+                self._spawn(order)
+            else:
+                self._signal(order)
+
+    def _spawn(self, order: Message) -> None:
+        self._scratch = to_native(order["scratch"])
+        # Gloo holds two sockets for each other rank, and 1,024 is the usual soft limit.
+        with contextlib.suppress(ValueError, OSError):
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+        for rank in order["ranks"]:
+            rank["pipes"] = [self._renumbered.get(fd, fd) for fd in rank["pipes"]]
+        pipes = {fd for rank in order["ranks"] for fd in rank["pipes"]}
+        # Held back until a child has shed our handler, so that it cannot swallow one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        shared = to_native_env(order["env"])  # here, since work in a child copies pages
+        for rank in order["ranks"]:
+            forked = Forked(
+                list(map(to_native, rank["command"])), {**shared, **to_native_env(rank["env"])}
+            )
+            pid = os.fork()
+            if not pid:
+                self._loop.shed()
+                _become(rank, order.get("ignored", []), pipes)
+                raise forked
+            self._ranks[pid] = rank["rank"]
+            self._tell({"type": "started", "rank": rank["rank"], "pid": pid})
+        for fd in pipes:
+            os.close(fd)
+
+    def _signal(self, order: Message) -> None:
+        self._reap()  # A rank that has just died of its own accord must not count as our doing.
+        for pid, rank in self._ranks.items():
+            if rank in order["ranks"]:
+                self._signalled.add(rank)
+                # A rank that was forked a moment ago leads no group yet.
+                leads = os.getpgid(pid) == pid
+                processes.send_signal(-pid if leads else pid, order["signal"])
+
+    def _reap(self) -> None:
+        while self._ranks:
+            pid, raw = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            if pid in self._ranks:
+                rank = self._ranks.pop(pid)
+                status = -os.WTERMSIG(raw) if os.WIFSIGNALED(raw) else os.WEXITSTATUS(raw)
+                signalled = rank in self._signalled
+                self._tell({"type": "exit", "rank": rank, "status": status, "signalled": signalled})
+        self._loop.stop()
+
+    def _tell(self, message: Message) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            write_all(1, wire.encode(message))
+
+
+def _become(rank: Message, ignored: List[int], pipes: Set[int]) -> None:
+    """In a forked child: take on all that belongs to the rank, except its program."""
+    os.setsid()
+    processes.die_with_parent()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    for target, fd in enumerate([nothing, *rank["pipes"]]):
+        os.dup2(fd, target)
+    for fd in (nothing, *pipes):
+        os.close(fd)
+    if rank.get("cpus"):
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, rank["cpus"])
+
+
+def keep(fds: List[int], renumbered: Optional[Dict[int, int]] = None) -> Forked:
+    """Be a keeper, with this input, output and pipes. Returns only in the ranks that it forks."""
+    status = 1
+    try:
+        os.setsid()
+        set_title(["hvdlaunch-keeper"])
+        for target, fd in enumerate(fds[:2]):
+            os.dup2(fd, target)
+            os.close(fd)
+        Keeper(renumbered).run()
+        status = 0
+    except Forked as rank:
+        return rank
+    except BaseException as error:
+        os.write(2, os.fsencode(f"the keeper failed: {error!r}\n"))
+    os._exit(status)
+
+
+def fork(fds: List[int]) -> int:
+    """Start a keeper whose ranks are new programs. A new Python would take 60 ms longer."""
+    pid = os.fork()
+    if pid:
+        return pid
+    status = 126
+    try:
+        gc.disable()  # The agent's objects must not close descriptors that are no longer theirs.
+        signal.set_wakeup_fd(-1)
+        for fd in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2, *fds}:
+            with contextlib.suppress(OSError):
+                os.close(fd)
+        rank = keep(fds)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            os.execvpe(rank.command[0], rank.command, rank.env)
+        except OSError as error:
+            status = 127 if isinstance(error, FileNotFoundError) else 126
+            os.write(2, os.fsencode(f"cannot run {rank.command[0]}: {error.strerror}\n"))
+    finally:
+        os._exit(status)

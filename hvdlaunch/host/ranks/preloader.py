@@ -1,0 +1,153 @@
+"""The agent's end of the process that imports TensorFlow once and forks this host's ranks."""
+
+import array
+import contextlib
+import functools
+import json
+import os
+import socket
+from typing import Any, Callable, Dict, List, Optional
+
+from hvdlaunch.host.system.loop import Loop
+from hvdlaunch.shared.invocation import take_apart
+from hvdlaunch.shared.protocol.wire import Message, to_native, to_native_env
+
+DESCRIPTORS_AT_ONCE = 200
+MESSAGE_BYTES = 1 << 17
+_TITLE_BYTES = 4096
+_STUB = (
+    "import sys; sys.path = [p for p in sys.path if p]; "
+    "from hvdlaunch.host.forkserver.server import main; main()"
+)
+# These differ between ranks or attempts, and nothing reads them while it is imported.
+_LATE = ("HVDLAUNCH_", "HOROVOD_", "NCCL_", "OMPI_")
+
+
+class Preloader:
+    """It lasts across attempts. `why` says why the ranks start cold, if that is worth saying."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.why: Optional[str] = None
+        self.ready = False
+        self.said = {1: b"", 2: b""}
+        """What the imports printed."""
+        self._loop = loop
+        self._process: Any = None
+        self._wanted: Optional[Message] = None
+        self._waiting: List[Callable[[], None]] = []
+        self._streams: Dict[int, int] = {}
+
+    @property
+    def pid(self) -> Optional[int]:
+        return self._process.pid if self._process else None
+
+    def prepare(self, order: Message, env: Dict[str, str]) -> None:
+        """Start importing, unless the same has been imported or tried already."""
+        first = order["ranks"][0]
+        command = list(map(to_native, first["command"]))
+        options, target, _ = take_apart(command[1:])
+        if target[:1] == ["-c"]:
+            return
+        from hvdlaunch.host.probes.preloadable import judge
+
+        env = to_native_env({**env, "CUDA_VISIBLE_DEVICES": first["env"]["CUDA_VISIBLE_DEVICES"]})
+        verdict, interpreter = judge(command, env["PYTHONPATH"]), [command[0], *options]
+        if len({tuple(take_apart(rank["command"][1:]).target) for rank in order["ranks"]}) > 1:
+            verdict = verdict._replace(imports=[], why="its ranks run different scripts")
+        request = {"target": target, "imports": verdict.imports, "gpu": first["gpu"]}
+        early = {name: value for name, value in env.items() if not name.startswith(_LATE)}
+        wanted = {**request, "env": early, "interpreter": interpreter}
+        if wanted == self._wanted and (self._process or self.why):
+            return
+        self.close()
+        self._wanted, self.why = wanted, verdict.why
+        if verdict.imports:
+            self._start(interpreter, request, env)
+
+    def when_settled(self, callback: Callable[[], None]) -> None:
+        """Call back once it is ready, or it is clear that the ranks must start cold."""
+        self._waiting.append(callback)
+        if self.ready or not self._process:
+            self._settle()
+
+    def fork_keeper(self, fds: List[int]) -> Optional[int]:
+        """With this input, this output and these pipes. Returns its pid, or None if we failed."""
+        if not self.ready:
+            return None
+        try:
+            for start in range(0, len(fds), DESCRIPTORS_AT_ONCE):
+                some = fds[start : start + DESCRIPTORS_AT_ONCE]
+                message = {"fds": some, "last": start + DESCRIPTORS_AT_ONCE >= len(fds)}
+                rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", some))
+                self._line.sendmsg([json.dumps(message).encode()], [rights])
+            return int(json.loads(self._line.recv(MESSAGE_BYTES).decode())["keeper"])
+        except (OSError, ValueError):
+            self.close()
+            return None
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._loop.forget(self._line)
+            self._line.close()
+        for fd in list(self._streams):
+            self._close_stream(fd)
+        self._process, self.ready, self.said = None, False, {1: b"", 2: b""}
+        self._settle()
+
+    def _start(self, interpreter: List[str], request: Message, env: Dict[str, str]) -> None:
+        import subprocess
+
+        self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        self._process = subprocess.Popen(
+            # The spaces are room for a rank's own command line.
+            [*interpreter, "-c", _STUB, str(theirs.fileno()), " " * _TITLE_BYTES],
+            stdin=subprocess.DEVNULL,
+            stdout=their_out,
+            stderr=their_err,
+            env=env,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+        )
+        theirs.close()
+        for fd in (their_out, their_err):
+            os.close(fd)
+        self._streams = {out: 1, err: 2}
+        for fd in self._streams:
+            os.set_blocking(fd, False)
+            self._loop.watch(fd, functools.partial(self._listen, fd))
+        with contextlib.suppress(OSError):  # If it has died, that is heard next.
+            self._line.send(json.dumps(request).encode())
+        self._loop.watch(self._line, self._hear)
+
+    def _listen(self, fd: int) -> None:
+        with contextlib.suppress(BlockingIOError):
+            data, stream = os.read(fd, 1 << 16), self._streams[fd]
+            self.said[stream] = (self.said[stream] + data)[-MESSAGE_BYTES:]
+            if not data:
+                self._close_stream(fd)
+
+    def _close_stream(self, fd: int) -> None:
+        del self._streams[fd]
+        self._loop.forget(fd)
+        os.close(fd)
+
+    def _hear(self) -> None:
+        try:
+            self.why = json.loads(self._line.recv(MESSAGE_BYTES).decode())["why"]
+        except (OSError, ValueError, KeyError):
+            self.why = None if self.ready else "the process that imported its libraries died"
+            self.close()
+            return
+        if self.why:
+            self.close()
+            return
+        for fd in list(self._streams):
+            self._listen(fd)
+        self.ready = True
+        self._settle()
+
+    def _settle(self) -> None:
+        while self._waiting:
+            self._waiting.pop()()

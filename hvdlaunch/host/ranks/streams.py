@@ -1,0 +1,74 @@
+"""The pipes that carry the ranks' output to the outbox."""
+
+import contextlib
+import functools
+import os
+import time
+from typing import Dict, List, Tuple
+
+from hvdlaunch.host.ranks.lines import Lines
+from hvdlaunch.host.system.loop import Loop
+from hvdlaunch.host.system.outbox import Outbox
+
+_READ_BYTES = 1 << 16
+_GATHER_SECONDS = 0.005  # A rank that writes line by line would otherwise cost a frame for each.
+
+
+class Streams:
+    def __init__(self, loop: Loop, outbox: Outbox) -> None:
+        self._loop = loop
+        self._outbox = outbox
+        self._open: Dict[int, Tuple[int, int, Lines]] = {}
+        loop.later(1.0, self._tick)
+
+    def open(self, rank: int) -> List[int]:
+        """Returns the ends to which the rank writes its output and its errors."""
+        ends = []
+        for stream in (1, 2):
+            ours, theirs = os.pipe()
+            os.set_blocking(ours, False)
+            self._open[ours] = rank, stream, Lines(time.monotonic())
+            self._watch(ours)
+            ends.append(theirs)
+        return ends
+
+    def emit(self, rank: int, stream: int, lines: bytes) -> None:
+        if lines:
+            self._outbox.spool({"type": "output", "rank": rank, "stream": stream, "blob": lines})
+
+    def close(self) -> None:
+        """After reading what is left."""
+        for fd in list(self._open):
+            for _ in range(64):  # Bounded, as a process beyond our reach may hold the pipe.
+                if fd in self._open:
+                    self._pump(fd)
+            if fd in self._open:
+                self._close(fd)
+
+    def _pump(self, fd: int) -> None:
+        rank, stream, lines = self._open[fd]
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(fd, _READ_BYTES)
+            if data:
+                self.emit(rank, stream, lines.feed(data, time.monotonic()))
+            else:
+                self._close(fd)
+            if 0 < len(data) < _READ_BYTES // 4:
+                self._loop.forget(fd)
+                self._loop.later(_GATHER_SECONDS, functools.partial(self._watch, fd))
+
+    def _watch(self, fd: int) -> None:
+        if fd in self._open:
+            self._loop.watch(fd, functools.partial(self._pump, fd))
+
+    def _close(self, fd: int) -> None:
+        rank, stream, lines = self._open.pop(fd)
+        self.emit(rank, stream, lines.finish())
+        self._loop.forget(fd)
+        os.close(fd)
+
+    def _tick(self) -> None:
+        for rank, stream, lines in self._open.values():
+            self.emit(rank, stream, lines.tick(time.monotonic()))
+        if self._open:
+            self._loop.later(1.0, self._tick)

@@ -1,0 +1,34 @@
+"""What this host adds to the variables that the plan gives its ranks."""
+
+import os
+import sys
+from typing import Dict
+
+from hvdlaunch.host.system.children import BUNDLE
+from hvdlaunch.shared.protocol.wire import Message, from_native
+
+# Whoever sets one of these has plans of their own for the CPUs.
+_CPU_VARIABLES = (
+    "OMP_NUM_THREADS TF_NUM_INTRAOP_THREADS OMP_PLACES KMP_AFFINITY HOROVOD_THREAD_AFFINITY".split()
+)
+
+
+def user_places_cpus(order: Message) -> bool:
+    return any(map(environment({**order, "defaults": {}}).get, _CPU_VARIABLES))
+
+
+def environment(order: Message) -> Dict[str, str]:
+    """This host's environment, without what an enclosing job left in it, under the plan's."""
+    env: Dict[str, str] = dict(order["defaults"])
+    for name, value in os.environ.items():
+        if name not in order["unset"] and not name.startswith("HVDLAUNCH_"):
+            env[from_native(name)] = from_native(value)
+    env.update(order["env"])
+    env["PWD"] = from_native(os.getcwd())
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [from_native(BUNDLE), env.get("PYTHONPATH")]))
+    # So that `python` inside a shell script is the job's interpreter too.
+    programs = from_native(os.path.dirname(sys.executable))
+    path = env.get("PATH", os.defpath)
+    if programs not in path.split(os.pathsep):
+        env["PATH"] = programs + os.pathsep + path
+    return env

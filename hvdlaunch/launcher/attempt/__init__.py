@@ -1,0 +1,1 @@
+"""One start of the ranks: its events and output, hangs, and the diagnosis of a failure."""

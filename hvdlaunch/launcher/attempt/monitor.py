@@ -1,0 +1,146 @@
+"""What the ranks are doing, by the agents' pulses and the library's steps, and what to warn of."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Any
+
+from hvdlaunch.launcher.attempt.hangs import named, warning_seconds
+from hvdlaunch.launcher.plan.model import LaunchPlan
+from hvdlaunch.shared.protocol.wire import Message
+
+_ACTIVE_CORES = 0.05
+_ACTIVE_IO = 50_000  # bytes a second, which a loop that only logs stays below
+_BUSY_CORES = 0.5
+_IDLE_GPU_PERCENT = 1
+_SLOW_SHARE = 0.2  # of each step that the others spend waiting for the slow rank
+_SLOW_REPORTS = 10
+
+
+def pulse_seconds(plan: LaunchPlan) -> float:
+    return max(0.25, min(5.0, (plan.spec.hang_timeout or 60) / 10, plan.spec.idle_warning / 10))
+
+
+class Monitor:
+    """Time is counted in pulses, so a job that was suspended as a whole has lost none."""
+
+    def __init__(self, plan: LaunchPlan) -> None:
+        self._plan = plan
+        self._period = pulse_seconds(plan)
+        self._quiet = dict.fromkeys(range(plan.size), 0.0)  # seconds without activity
+        self._stepless: dict[int, float] = {}
+        self._gpu_unused = dict.fromkeys(range(plan.size), 0.0)
+        self._gpu_use: dict[int, int] = {}
+        self._waits: dict[int, float] = {}
+        self._slow: list[int | None] = []
+        self._latest: Message = {}
+        self._said: set[str] = set()
+        self.frozen: set[int] = set()
+
+    @property
+    def hung(self) -> bool:
+        return 0 < self._plan.spec.hang_timeout <= min(self._quiet.values(), default=0)
+
+    def on_exit(self, rank: int) -> None:
+        for table in (self._quiet, self._stepless, self._gpu_use):
+            table.pop(rank, None)
+
+    def on_step(self, report: Message) -> None:
+        rank = report["rank"]
+        if rank in self._quiet:
+            self._quiet[rank] = self._stepless[rank] = 0.0
+        self._waits[rank] = report["waiting"]
+        if rank == 0:
+            self._latest = report
+            least = min(self._waits, key=self._waits.__getitem__)
+            others = [share for each, share in self._waits.items() if each != least]
+            slow = others and statistics.median(others) - self._waits[least] > _SLOW_SHARE
+            self._slow = [*self._slow, least if slow else None][-_SLOW_REPORTS:]
+
+    def on_pulse(self, pulse: Message) -> list[str]:
+        """Returns the warnings that are new."""
+        for each in pulse["ranks"]:
+            rank = each["rank"]
+            if rank not in self._quiet:
+                continue
+            active = each["cores"] >= _ACTIVE_CORES or each["io"] >= _ACTIVE_IO
+            self._quiet[rank] = 0.0 if active else self._quiet[rank] + self._period
+            if rank in self._stepless:
+                self._stepless[rank] += self._period
+            self.frozen = self.frozen | {rank} if each["frozen"] else self.frozen - {rank}
+            unused = each["gpu"] is not None and each["gpu"] <= _IDLE_GPU_PERCENT
+            busy = each["cores"] >= _BUSY_CORES
+            self._gpu_unused[rank] = self._gpu_unused[rank] + self._period * busy if unused else 0.0
+            if each["gpu"] is not None:
+                self._gpu_use[rank] = each["gpu"]
+        current = self._warnings()
+        new = [words for key, words in current.items() if key not in self._said]
+        self._said = {key for key in self._said if key.startswith("once")} | current.keys()
+        return new
+
+    @property
+    def slow_rank(self) -> int | None:
+        return (
+            self._slow[0]
+            if len(self._slow) == _SLOW_REPORTS and len(set(self._slow)) == 1
+            else None
+        )
+
+    def _warnings(self) -> dict[str, str]:
+        plan, spec = self._plan, self._plan.spec
+        found = {
+            f"once idle {rank}": f"{plan.ranks[rank]} has left its GPU idle for "
+            f"{spec.idle_warning:g} s while busy on the CPU\n"
+            "  fix: unless it is still preparing data, run `hvdlaunch doctor`"
+            for rank, seconds in self._gpu_unused.items()
+            if seconds >= spec.idle_warning
+        }
+        if self.slow_rank is not None:
+            words = (
+                f"{plan.ranks[self.slow_rank]} is persistently slower, and the others wait for it"
+            )
+            found[f"once slow {self.slow_rank}"] = words
+        timeout = spec.hang_timeout
+        if not timeout or not self._quiet:
+            return found
+        busy = [rank for rank, seconds in self._quiet.items() if seconds < warning_seconds(timeout)]
+        if not busy:
+            found["quiet"] = (
+                f"no rank has done anything for {warning_seconds(timeout):g} s; "
+                f"at {timeout:g} s the job counts as hung"
+            )
+        elif (
+            max(self._quiet.values()) >= timeout
+            or min(self._stepless.values(), default=0) >= timeout
+        ):
+            found["busy"] = (
+                f"training has not moved for {timeout:g} s, but there is work on "
+                f"{named(plan, busy)}, so it goes on\n"
+                "  fix: `hvdlaunch status --stacks` shows where each rank is"
+            )
+        return found
+
+    def progress(self) -> dict[str, Any]:
+        """For the live view and for `status`."""
+        known = {
+            name: self._latest.get(name)
+            for name in ("step", "loss", "examples_per_second", "seconds_left")
+        }
+        known["gpu_percent"] = statistics.mean(self._gpu_use.values()) if self._gpu_use else None
+        known["slow_rank"] = self.slow_rank
+        return {name: value for name, value in known.items() if value is not None}
+
+
+def progress_in_words(state: str, progress: dict[str, Any]) -> str:
+    left = round(progress.get("seconds_left", 0))
+    forms = {
+        "step": "step {:,}",
+        "loss": "loss {:.4g}",
+        "seconds_left": f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left",
+        "slow_rank": "rank {} is slow",
+        "examples_per_second": "{:,.0f} examples/s",
+        "gpu_percent": "GPUs {:.0f}%",
+    }
+    return "  ".join(
+        [state, *(form.format(progress[name]) for name, form in forms.items() if name in progress)]
+    )

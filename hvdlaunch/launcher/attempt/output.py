@@ -1,0 +1,96 @@
+"""Where the ranks' output goes: to the console, to a log for each rank, and into a short memory."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+
+from hvdlaunch.launcher.console import Console, readable
+from hvdlaunch.launcher.plan.model import LaunchPlan
+from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.text import count
+
+_TAIL_BYTES = 4096
+
+
+def log_path(folder: str, rank: int) -> str:
+    return os.path.join(folder, f"rank-{rank}.log")
+
+
+class RankOutput:
+    """Called on the thread that reads a host's pipe, so a flood never queues behind control."""
+
+    def __init__(
+        self,
+        plan: LaunchPlan,
+        folder: str | None,
+        console: Console | None,
+        post: Callable[[Message], None] = lambda message: None,
+    ) -> None:
+        """`post` hears of output that the job's preset takes for a failure."""
+        self._plan, self._post = plan, post
+        rules = plan.spec.trainer.stop_at if plan.spec.trainer else []
+        self._fatal = [(re.compile(rule["text"].encode()), rule) for rule in rules]
+        self._console = console
+        self._folder = folder
+        self._prefixes = [f"[{rank.host}:{rank.rank}] ".encode() for rank in plan.ranks]
+        self._tails = [b""] * plan.size
+        self._complained = False
+        for rank in plan.ranks:
+            self._log(rank.rank, b"")
+            for stream in (1, 2):
+                self._copy(rank.rank, stream, b"", "ab" if plan.run.attempt else "wb")
+
+    def __call__(self, message: Message) -> None:
+        rank = message["rank"]
+        if message["type"] == "dropped":
+            notice = f"{count(message['lines'], 'line')} of rank {rank}'s output were dropped"
+            self._warn(notice + ": it prints faster than the connection carries")
+            self._log(rank, f"[hvdlaunch: {notice}]\n".encode())
+            return
+        lines = message["blob"]
+        self._log(rank, lines)
+        self._copy(rank, message["stream"], lines, "ab")
+        for pattern, rule in self._fatal:
+            if pattern.search(lines):
+                words = f"{self._plan.ranks[rank]}: {rule['message']}"
+                self._post(
+                    {"type": "fatal output", "rank": rank, "message": words, "fix": rule["fix"]}
+                )
+        if self._console:
+            self._console.rank_output(self._prefixes[rank], message["stream"], lines)
+        if message["stream"] == 2:
+            self._tails[rank] = (self._tails[rank] + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+
+    def last_words(self, rank: int) -> str:
+        """The end of the rank's standard error."""
+        return readable(self._tails[rank]).decode()
+
+    def _warn(self, words: str) -> None:
+        if self._console:
+            self._console.warn(words)
+
+    def _log(self, rank: int, lines: bytes) -> None:
+        if self._folder is not None:
+            self._write(log_path(self._folder, rank), lines, "ab")
+
+    def _copy(self, rank: int, stream: int, lines: bytes, mode: str) -> None:
+        """In horovodrun's layout."""
+        if root := self._plan.spec.output_filename:
+            folder = os.path.join(root, f"rank.{rank:0{len(str(self._plan.size - 1))}}")
+            if not lines:
+                with contextlib.suppress(OSError):
+                    os.makedirs(folder, exist_ok=True)
+            self._write(os.path.join(folder, "stdout" if stream == 1 else "stderr"), lines, mode)
+
+    def _write(self, path: str, lines: bytes, mode: str) -> None:
+        # Opened each time, since thousands of ranks would otherwise use up our descriptors.
+        try:
+            with open(path, mode) as file:
+                file.write(lines)
+        except OSError as error:
+            if not self._complained:
+                self._complained = True
+                self._warn(f"cannot write logs in {os.path.dirname(path)}: {error.strerror}")

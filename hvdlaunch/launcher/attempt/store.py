@@ -1,0 +1,50 @@
+"""The one store behind every agent's rendezvous endpoint. Each attempt starts with an empty one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from hvdlaunch.shared.protocol.wire import Message
+
+REQUESTS = ("put", "get", "delete")
+
+
+@dataclass
+class _Scope:
+    values: dict[str, bytes] = field(default_factory=dict)
+    waiting: dict[str, set[str]] = field(default_factory=dict)
+    written: list[str] = field(default_factory=list)
+    told: dict[str, int] = field(default_factory=dict)
+    """How far into `written` each host has been told."""
+
+    def news(self, host: str) -> list[str]:
+        start, self.told[host] = self.told.get(host, 0), len(self.written)
+        return [key for key in self.written[start:] if key in self.values]
+
+
+class Store:
+    def __init__(self) -> None:
+        self._scopes: defaultdict[str, _Scope] = defaultdict(_Scope)
+
+    def handle(self, host: str, request: Message) -> list[tuple[str, Message]]:
+        """Apply a request. Returns the replies that are now due, each with its host."""
+        scope, key = self._scopes[request["scope"]], request["key"]
+        reply: Message = {"type": "value", "scope": request["scope"], "key": key}
+        if request["type"] == "delete":
+            # A member deletes after the mesh's barrier, when nobody needs its keys any more.
+            scope.values.pop(key, None)
+            scope.values.pop(f"rank_{key}", None)
+            return [(host, {**reply, "type": "deleted"})]
+        if request["type"] == "put":
+            reply["blob"] = scope.values[key] = request["blob"]
+            scope.written.append(key)
+            return [(waiter, reply) for waiter in sorted(scope.waiting.pop(key, ()))]
+        if key in scope.values:
+            # A member goes on to read the whole scope, so send that ahead and save the round trips.
+            keys = [*(each for each in scope.news(host) if each != key), key]
+            return [(host, {**reply, "key": each, "blob": scope.values[each]}) for each in keys]
+        if request["wait"]:
+            scope.waiting.setdefault(key, set()).add(host)
+            return []
+        return [(host, reply)]

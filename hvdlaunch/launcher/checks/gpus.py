@@ -1,0 +1,66 @@
+"""Each rank must have a working GPU to itself, and a CPU to feed it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hvdlaunch.launcher.checks.finding import Finding
+from hvdlaunch.launcher.facts import Gpu
+from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
+from hvdlaunch.launcher.ranges import fold_numbers
+
+
+def check_gpus(plan: LaunchPlan) -> Iterator[Finding]:
+    owners: dict[tuple[str, str], str] = {}
+    for host in plan.hosts:
+        twins = {
+            owners.setdefault((host.facts.network_id, gpu.uuid), host.name) for gpu in host.gpus
+        }
+        for twin in sorted(twins - {host.name}):
+            message = f"it is the same machine as {twin}, so two ranks would share a GPU"
+            yield Finding(host.name, "same-machine", "error", message, "list the machine once")
+        if plan.device == "gpu":
+            yield from _lost(host)
+        for gpu in (gpu for gpu in host.gpus if gpu.processes):
+            yield _busy(host, gpu)
+        if instances := [gpu.name for gpu in host.gpus if gpu.is_mig]:
+            yield Finding(
+                host.name,
+                "mig",
+                "warning",
+                f"its ranks run on MIG instances ({'; '.join(dict.fromkeys(instances))}), which "
+                "NCCL does not support, so they reduce on the CPU and each sees only its own",
+                "a script must not index the GPUs by local rank; for speed, use whole GPUs",
+            )
+        node = host.spec.slurm
+        if node and node.cpus < len(host.gpus):
+            message = f"Slurm granted fewer CPUs ({node.cpus}) than GPUs, which will wait for data"
+            yield Finding(host.name, "cpus", "warning", message, "ask for --cpus-per-gpu=4 or so")
+
+
+def _lost(host: HostPlan) -> Iterator[Finding]:
+    """Only a user who has chosen the GPUs has agreed to go without it."""
+    facts = host.facts
+    chosen = host.spec.gpus.indices or facts.visible_devices or facts.granted_devices
+    others = fold_numbers({str(gpu.index) for gpu in facts.gpus})
+    fix = "reboot the host" + (
+        f", or run without it: --gpus {others}{',' * others.isdigit()}" if others else ""
+    )
+    for index, bus in facts.lost_gpus:
+        message = f"GPU {index} (at {bus}) is lost: nvidia-smi cannot reach it"
+        yield Finding(host.name, "lost-gpu", "warning" if chosen else "error", message, fix)
+
+
+def _busy(host: HostPlan, gpu: Gpu) -> Finding:
+    users = ", ".join(
+        f"{user.name} (pid {user.pid}" + (f", {user.memory_mib:,} MiB)" if user.memory_mib else ")")
+        for user in gpu.processes
+    )
+    taken = sum(user.memory_mib or 0 for user in gpu.processes)
+    return Finding(
+        host.name,
+        "busy-gpu",
+        "error" if gpu.memory_mib and taken * 2 > gpu.memory_mib else "warning",
+        f"GPU {gpu.index} is in use by {users}",
+        "use --gpus free, or wait for that process",
+    )

@@ -1,0 +1,69 @@
+"""An option about batches or rates must be applied by exactly one party.
+
+Whether a script calls the library cannot be known before it runs. So the verdict falls when its
+first optimizer starts to train, or failing that when the job ends.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from hvdlaunch.errors import HostError
+from hvdlaunch.launcher.plan.model import LaunchPlan
+from hvdlaunch.launcher.plan.placeholders import placeholders_in, variable
+from hvdlaunch.shared.rates import refuse_scaling_twice
+
+
+class Ownership:
+    def __init__(self, plan: LaunchPlan) -> None:
+        self._plan = plan
+        spec, batch = plan.spec, plan.scaling.batch
+        asked = {
+            "accumulate": batch.accumulate > 1,
+            "warmup_epochs": spec.warmup_epochs,
+            "lr": plan.lr,
+            "batch_size": spec.global_batch_size and not spec.batch_size,
+            **{f"data.{name}": True for name in (*spec.data, *spec.eval_data)},
+        }
+        placeholders = placeholders_in(spec)
+        placeholders |= {"lr"} if "base_lr" in placeholders else set()
+        placeholders |= {"batch_size"} if "global_batch_size" in placeholders else set()
+        if preset := spec.trainer:
+            applied = {"lr": preset.lr, "batch_size": preset.batch_size}
+            applied["accumulate"] = preset.target_batch_size
+            placeholders |= {name for name, setting in applied.items() if setting}
+        # A script that names a variable, or builds names from a part of one, is taken to use it.
+        mentioned = tuple(
+            {variable(name) for host in plan.hosts for name in host.facts.variables_mentioned}
+            | set(re.findall(r"HVDLAUNCH_[A-Z0-9_]*", " ".join(spec.command)))
+        )
+        self._unclaimed = {
+            name
+            for name, wanted in asked.items()
+            if wanted and name not in placeholders and not variable(name).startswith(mentioned)
+        }
+
+    def note_applied(self, options: Iterable[str]) -> None:
+        self._unclaimed -= set(options)
+
+    def judge(self, rate: float | None) -> list[str]:
+        """Raise if training would be wrong; return warnings. `rate` is an optimizer's, if seen."""
+        plan = self._plan
+        unclaimed, self._unclaimed = sorted(self._unclaimed), set()
+        if "options" in plan.spec.skip_check:
+            return []
+        refuse_scaling_twice(rate or 0.0, plan.lr, plan.size)
+        warnings = []
+        for name in unclaimed:
+            flag = "--" + name.replace("_", "-").replace(".", " ")
+            fix = f"put {{{name}}} in the command"
+            if name in ("accumulate", "warmup_epochs"):
+                what = "the accumulation" if name == "accumulate" else "the warm-up"
+                raise HostError(
+                    f"nothing in the job applies {flag}, so {what} that was planned is missing",
+                    fix + ", or call hvdlaunch.keras.distribute(model)",
+                )
+            flag = "--global-batch-size" if name == "batch_size" else flag
+            warnings.append(f"nothing in the job uses {flag}\n  fix: {fix}")
+        return warnings

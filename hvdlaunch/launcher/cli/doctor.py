@@ -1,0 +1,43 @@
+"""`hvdlaunch doctor`"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+
+from hvdlaunch.errors import EXIT_UNAVAILABLE
+from hvdlaunch.launcher.checks.finding import fold_findings
+from hvdlaunch.launcher.cli.flags import ENDS_AT_THE_COMMAND, PLACE_OPTIONS, spec_from, with_flags
+from hvdlaunch.launcher.spec.model import JOB_OPTIONS
+from hvdlaunch.launcher.tools.doctor import examine
+from hvdlaunch.shared.text import printable
+
+_LEVELS = {"ok": "green", "warning": "yellow", "error": "red"}
+_FOR_THE_TRIAL = {key: JOB_OPTIONS[key] for key in ("ranks", "device", "controller", "skip_check")}
+
+
+@with_flags(PLACE_OPTIONS | _FOR_THE_TRIAL)
+@click.command("doctor", context_settings=ENDS_AT_THE_COMMAND)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@click.argument("words", nargs=-1, metavar="[--] [COMMAND]...")
+def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+    """Examine the hosts: software, a computation on every GPU, and an allreduce across them all.
+
+    COMMAND is not run. Its files are checked.
+    """
+    findings = list(dict.fromkeys(examine(spec_from(flags, words))))
+    if as_json:
+        each = [fold_findings([finding])[0]._asdict() for finding in findings]
+        click.echo(json.dumps({"format": 1, "findings": each}))
+    else:
+        rows = sorted(fold_findings(findings), key=lambda row: list(_LEVELS).index(row.level))
+        hosts, checks = max(len(row.host) for row in rows), max(len(row.check) for row in rows)
+        for row in rows:
+            text = row.message + (f"\n  fix: {row.fix}" if row.fix else "")
+            line = f"{row.host:{hosts}}  {row.check:{checks}}  " + text.replace(
+                "\n", "\n" + " " * 7
+            )
+            click.echo(click.style(f"{row.level:9}", fg=_LEVELS[row.level]) + printable(line))
+    return EXIT_UNAVAILABLE if any(finding.level == "error" for finding in findings) else 0

@@ -1,0 +1,28 @@
+"""`hvdlaunch fetch`"""
+
+from __future__ import annotations
+
+import click
+
+from hvdlaunch.errors import EXIT_UNAVAILABLE
+from hvdlaunch.launcher.runs.fetch import fetch
+from hvdlaunch.launcher.runs.mirror import open_run
+from hvdlaunch.launcher.runs.reader import Run
+from hvdlaunch.shared.text import printable
+
+
+@click.command("fetch")
+@click.option(
+    "--path", "paths", multiple=True, help="Also this file or folder, relative to the workdir."
+)
+@click.argument("name", required=False, metavar="[RUN]")
+def command(name: str | None, paths: tuple[str, ...]) -> int:
+    """Copy a run's checkpoints, saved models and {run_dir} from its hosts to this machine."""
+    with open_run(name) as run:
+        run.refresh(logs=True)
+    complete = fetch(
+        Run(run.folder),
+        list(paths),
+        lambda words: click.echo(printable("hvdlaunch: " + words), err=True),
+    )
+    return 0 if complete else EXIT_UNAVAILABLE

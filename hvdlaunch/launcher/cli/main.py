@@ -1,0 +1,97 @@
+"""The `hvdlaunch` program: finds the command, and shows errors without a traceback."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import io
+import os
+import sys
+
+import click
+
+from hvdlaunch import __version__
+from hvdlaunch.errors import EXIT_INTERRUPTED, LaunchError, UsageError
+from hvdlaunch.shared.text import printable, suggestion
+
+# A command's module is imported only to run it, which keeps --help quick.
+COMMANDS = {
+    "train": "Run a job.",
+    "plan": "Show what train would do, without starting a rank.",
+    "status": "Show how a run is doing.",
+    "logs": "Print a run's output.",
+    "stop": "Have a run save a checkpoint and stop.",
+    "fetch": "Copy a run's results from its hosts.",
+    "doctor": "Examine the hosts in depth.",
+    "bench": "Measure throughput and scaling efficiency.",
+    "sbatch": "Write a Slurm job script, and submit it.",
+    "setup": "Install TensorFlow and build Horovod.",
+    "schema": "Print the spec's JSON Schema.",
+    "completion": "Print a shell's completion script.",
+}
+
+
+class Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Options with no command before them are a command line of horovodrun's."""
+        bare = (
+            args and args[0].startswith("-") and args[0] not in ("-h", "--help", "-v", "--version")
+        )
+        if args and not (
+            bare or args[0] in COMMANDS or args[0][:1] == "-" or ctx.resilient_parsing
+        ):
+            is_script = "." in args[0] or args[0].startswith("python")
+            fix = f"run `hvdlaunch train {args[0]}`" if is_script else suggestion(args[0], COMMANDS)
+            raise UsageError(f"there is no command named `{args[0]}`", fix)
+        return super().parse_args(ctx, ["train", *args] if bare else args)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(
+            f"hvdlaunch.launcher.cli.{cmd_name}"
+        ).command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(__version__, "-v", "--version", prog_name="hvdlaunch")
+def program() -> None:
+    """Distributed TensorFlow training on Horovod: on this machine, over SSH, or in Slurm."""
+
+
+def main() -> None:
+    gc.set_threshold(50_000)  # A tenth of the start would go to walking over imported modules.
+    _occupy_standard_streams()
+    try:
+        status = program.main(prog_name="hvdlaunch", standalone_mode=False)
+    except LaunchError as error:
+        click.echo(printable(f"error: {error}"), err=True)
+        status = error.status
+    except click.ClickException as error:
+        shown = io.StringIO()
+        error.show(shown)
+        if isinstance(error, click.NoSuchOption):
+            shown.write("A script's own options go after the script.\n")
+        click.echo(printable(shown.getvalue()), err=True, nl=False)
+        status = error.exit_code
+    except click.Abort:
+        status = EXIT_INTERRUPTED
+    gc.freeze()  # and as much again at the exit
+    sys.exit(status or 0)
+
+
+def _occupy_standard_streams() -> None:
+    """If one was closed, the next file or socket would take its number and get its output."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)

@@ -1,0 +1,78 @@
+"""`hvdlaunch sbatch`"""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from hvdlaunch.errors import UsageError
+from hvdlaunch.launcher.cli.flags import ALL_OPTIONS, given, with_flags
+from hvdlaunch.launcher.plan.build import check_spec
+from hvdlaunch.launcher.plan.commands import script_of
+from hvdlaunch.launcher.runs.writer import RunDirectory
+from hvdlaunch.launcher.schedulers.slurm import commands, script
+from hvdlaunch.launcher.spec.load import load_spec
+from hvdlaunch.shared.text import printable
+
+# Slurm chooses the hosts and the GPUs, and it needs no SSH. That frees -p and --gpus for it.
+_NOT_HERE = ("hosts", "hostfile", "user", "port", "key", "gpus", "detach", "head")
+_OPTIONS = {
+    key: option for key, option in ALL_OPTIONS.items() if key not in _NOT_HERE and not option.hidden
+}
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
+        valued = [flag for option in options if not option.is_flag for flag in option.opts]
+        switches = [flag for option in options if option.is_flag for flag in option.opts]
+        ctx.obj = script.split_arguments(args, valued, switches)
+        return super().parse_args(ctx, list(ctx.obj.ours))
+
+
+@with_flags(_OPTIONS)
+@click.command("sbatch", cls=_Command, options_metavar="[OPTIONS] [--] [COMMAND]...")
+@click.option("--print", "only_print", is_flag=True, help="Print the script, and submit nothing.")
+@click.pass_obj
+def command(split: script.Split, /, only_print: bool, **flags: Any) -> None:
+    """Write a Slurm job script that runs `hvdlaunch train`, and submit it.
+
+    Every option that is not listed here goes to sbatch, such as --nodes, --gpus-per-node, --time
+    and --partition.
+    """
+    if "--hosts" in split.slurm or "--hostfile" in split.slurm:
+        raise UsageError("Slurm chooses the hosts", "use --nodes, --gpus-per-node or --nodelist")
+    spec = load_spec(given(flags), split.command)
+    check_spec(spec, RunDirectory(spec).identity)  # now, and not after hours in the queue
+    if spec.sync:
+        raise UsageError(
+            "--sync cannot reach the nodes of a job that has yet to start",
+            "submit from a directory that the nodes share",
+        )
+    file = script_of(spec.command)
+    if file and not (
+        only_print or spec.hosts[0].workdir or spec.hosts[0].wrapper or os.path.exists(file)
+    ):
+        raise UsageError(f"there is no {file} here", "check its name, or set --workdir")
+    for note in spec.notes:
+        click.echo(printable("hvdlaunch: " + note), err=True)
+    name = spec.name or os.path.basename(file or "hvdlaunch")
+    slurm = {"--job-name": name, **spec.sbatch, **split.slurm}
+
+    program = os.path.join(os.path.dirname(sys.executable), "hvdlaunch")
+    launch = [program] if os.path.exists(program) else [sys.executable, "-m", "hvdlaunch"]
+    launch += ["train", *(word for word in split.ours if word != "--print")]
+    text = script.job_script(slurm, os.getcwd(), launch, split.command)
+    if only_print:
+        click.echo(printable(text) if sys.stdout.isatty() else os.fsencode(text), nl=False)
+    else:
+        submit = ["sbatch", *script.program_options(slurm)]
+        click.echo(
+            printable(commands.run(*submit, feed=text, env=os.environ, seconds=None)), nl=False
+        )
+        click.echo(
+            "hvdlaunch: `squeue --me` shows it now, and `hvdlaunch status` once it runs", err=True
+        )

@@ -1,0 +1,84 @@
+"""`hvdlaunch setup`"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import Any
+
+import click
+
+from hvdlaunch.errors import UsageError
+from hvdlaunch.host.install.install import DEFAULT_TENSORFLOW, Wishes, finish, prepare
+from hvdlaunch.host.install.steps import Steps
+from hvdlaunch.host.install.target import Target
+from hvdlaunch.launcher.cli.flags import PLACE_OPTIONS, given, with_flags
+from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.ranges import fold
+from hvdlaunch.launcher.spec import values
+from hvdlaunch.launcher.spec.load import load_spec
+from hvdlaunch.launcher.spec.model import SOURCE_OPTIONS, HostSpec
+from hvdlaunch.launcher.tools.setup import prove, provision
+
+_version = values.matching(r"\d+\.\d+(\.\d+)?", "a version", "write it as in 2.15")
+_architectures = values.matching(
+    r"(\d{1,2}\.?\d(,|$))*", "a list of compute capabilities", "write it as in 80,90"
+)
+
+
+@with_flags(
+    {key: option for key, option in PLACE_OPTIONS.items() if key not in ("gpus", "workdir")}
+)
+@click.command("setup")
+@click.option(
+    "--tensorflow",
+    metavar="VERSION",
+    default=DEFAULT_TENSORFLOW,
+    show_default=True,
+    help="The TensorFlow to install where there is none.",
+)
+@click.option(
+    "--gpu/--cpu", default=None, help="Build with CUDA and NCCL. [default: on a GPU host]"
+)
+@click.option("--cuda-arch", metavar="LIST", default="", help="Build for these cards, as in 80,90.")
+@click.option(
+    "--mpi", is_flag=True, help="Insist on MPI, and build mpi4py against the same library."
+)
+def command(tensorflow: str, gpu: bool | None, cuda_arch: str, mpi: bool, **flags: Any) -> None:
+    """Install TensorFlow, build Horovod for it, and prove that they work.
+
+    With --hosts, --hostfile or --config this sets up those hosts, and otherwise this environment.
+    """
+    listed = _architectures(values.Value(cuda_arch, "--cuda-arch")).replace(".", "")
+    if listed and gpu is False:
+        raise UsageError("--cuda-arch and --cpu contradict each other", "keep one of them")
+    version = _version(values.Value(tensorflow, "--tensorflow"))
+    wishes = Wishes(
+        version, True if listed else gpu, list(map(int, re.findall(r"\d+", listed))), mpi
+    )
+    chosen = given(flags)
+    console = Console()
+    try:
+        if chosen.keys() & SOURCE_OPTIONS.keys():
+            hosts = provision(load_spec(chosen), wishes, console)
+            prove(hosts, mpi, console)
+            console.say(f"ready: {fold(host.name for host in hosts)}")
+        elif chosen.keys() - {"python"}:
+            raise UsageError("options for hosts are given, but no host", "add --hosts")
+        else:
+            _set_up_here(
+                values.word(chosen["python"]) if chosen else sys.executable, wishes, console
+            )
+    finally:
+        console.flush()
+
+
+def _set_up_here(python: str, wishes: Wishes, console: Console) -> None:
+    steps = Steps(console.say)
+    target = Target(os.path.expanduser(python), steps)
+    console.say(f"setting up {target.python}; the log is {steps.log}")
+    finish(prepare(target, steps, wishes), target, steps, wishes)
+    prove([HostSpec("localhost", python=target.python, workdir="/")], wishes.mpi, console)
+    versions = map(target.version_of, ("tensorflow", "horovod"))
+    console.say("ready: TensorFlow {}, Horovod {}".format(*versions))

@@ -1,0 +1,67 @@
+"""`hvdlaunch train`"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import click
+
+from hvdlaunch.errors import EXIT_DRAINED, HostError, LaunchError
+from hvdlaunch.launcher.attempt.events import Outcome
+from hvdlaunch.launcher.cli.flags import JobCommand, spec_from
+from hvdlaunch.launcher.cluster.cluster import Interrupted
+from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.job.control import STOP_CAUSE
+from hvdlaunch.launcher.job.detach import detach
+from hvdlaunch.launcher.job.train import train
+from hvdlaunch.launcher.schedulers.slurm import allocation, batchjob
+from hvdlaunch.launcher.spec.model import JobSpec
+
+
+@click.command("train", cls=JobCommand)
+def command(words: tuple[str, ...], **flags: Any) -> int:
+    """Run COMMAND once for each GPU of the hosts, as one Horovod job.
+
+    Options end at the first word that is not one. With no COMMAND here or in the spec, the
+    bundled example is trained. In COMMAND, {rank}, {size}, {lr}, {batch_size}, {data.NAME} and
+    {run_dir} are filled in for each rank.
+    """
+    if allocation.is_extra_task(os.environ):
+        if os.environ["SLURM_PROCID"] == "1":
+            click.echo(
+                "warning: hvdlaunch needs no `srun`; only the first task runs the job", err=True
+            )
+        return 0
+    spec = spec_from(flags, words)
+    if spec.head:
+        from hvdlaunch.launcher.cli.onhead import train_on_head
+
+        return train_on_head(spec)
+    let_go = detach() if spec.detach else lambda console, folder: None
+    console = Console()
+    try:
+        try:
+            outcome = train(spec, console, lambda folder: let_go(console, folder))
+        except Interrupted as stop:
+            outcome = Outcome("stopped", stop.status, stop.message, cause=stop.cause)
+        if outcome.state == "failed":
+            console.write(f"error: {LaunchError(outcome.report, outcome.fix)}")
+        else:
+            console.say(outcome.report)
+        if outcome.state == "stopped":
+            _carry_on_in_slurm(spec, outcome, console)
+    finally:
+        console.flush()
+    return outcome.status
+
+
+def _carry_on_in_slurm(spec: JobSpec, outcome: Outcome, console: Console) -> None:
+    if node := spec.hosts[0].slurm:
+        warned = outcome.status == EXIT_DRAINED and outcome.cause != STOP_CAUSE
+        try:
+            if batchjob.carry_on(node.job, warned, spec.max_requeues, console.say):
+                console.flush()
+                batchjob.await_requeue()
+        except HostError as error:
+            console.warn(f"the job will not go on by itself: {error}")

@@ -1,0 +1,1 @@
+"""The connections to all agents, as one group."""

@@ -1,0 +1,198 @@
+"""The connections to all hosts, which last across attempts, and questions put to all at once."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from hvdlaunch.errors import (
+    EXIT_DRAINED,
+    EXIT_INTERRUPTED,
+    EXIT_TERMINATED,
+    HostError,
+    LaunchError,
+    UsageError,
+)
+from hvdlaunch.launcher.cluster.link import Inbox, Link
+from hvdlaunch.launcher.ranges import fold
+from hvdlaunch.launcher.spec.model import HostSpec
+from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol.wire import Message
+
+SIGNAL_STATUSES: dict[int, int] = {
+    signal.SIGINT: EXIT_INTERRUPTED,
+    signal.SIGHUP: 128 + signal.SIGHUP,
+    signal.SIGTERM: EXIT_TERMINATED,
+    signal.SIGUSR1: EXIT_DRAINED,
+}
+_CLOSING_SECONDS = 3.0
+
+
+class Interrupted(LaunchError):
+    """A signal came while no rank was running."""
+
+    def __init__(self, number: int, cause: str | None = None) -> None:
+        self.cause = cause or signal.Signals(number).name
+        super().__init__(f"stopped by {self.cause} while no rank was running")
+        self.status = SIGNAL_STATUSES[number]
+
+
+def folded(problems: Mapping[str, tuple[str, str | None]], kind: type[LaunchError]) -> LaunchError:
+    """One error for many hosts, in which equal problems are said once."""
+    hosts: dict[tuple[str, str | None], list[str]] = {}
+    for name, problem in sorted(problems.items()):
+        hosts.setdefault(problem, []).append(name)
+    return kind.combining(
+        LaunchError(f"{fold(names)}: {reason}", fix and fix.replace("HOST", names[0]))
+        for (reason, fix), names in hosts.items()
+    )
+
+
+class Cluster:
+    """While it is open, the launcher's signals arrive as messages."""
+
+    def __init__(self) -> None:
+        self.on_output: Callable[[Message], None] = lambda message: None
+        self._inbox: Inbox = queue.SimpleQueue()
+        self._links: dict[str, Link] = {}
+        self.closed = threading.Event()
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Cluster:
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNAL_STATUSES:
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    self._handlers[number] = signal.signal(number, self._on_signal)
+        with contextlib.suppress(ValueError, OSError):  # Each host takes a few descriptors.
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+        threading.Thread(target=self._beat, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.closed.set()
+        self.release(list(self._links))
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def connect(self, hosts: Sequence[HostSpec], seconds: float) -> None:
+        """Start an agent on every host, or raise one error that names all that failed."""
+        if problems := self.try_to_connect(hosts, seconds, wait_for_all=False):
+            raise folded(problems, HostError)
+
+    def try_to_connect(
+        self, hosts: Sequence[HostSpec], seconds: float, wait_for_all: bool = True
+    ) -> dict[str, tuple[str, str | None]]:
+        """Returns the reason and the fix for each host that failed."""
+        self.release([host.name for host in hosts if host.name in self._links])
+        for host in hosts:
+            self._links[host.name] = Link(host, seconds, self._inbox, lambda m: self.on_output(m))
+        starting = {host.name for host in hosts}
+        logging_in = set(starting)
+        problems: dict[str, tuple[str, str | None]] = {}
+        # Links time out by themselves, but for a name look-up, which nothing can interrupt.
+        deadline = time.monotonic() + seconds + 1
+        while starting:
+            off = problems and not wait_for_all
+            if off and not logging_in:  # The job is off. Others may fail alike in a moment.
+                deadline = min(deadline, time.monotonic() + 1)
+            patient = not (logging_in or off)
+            name, message = self.receive_unless_signalled(None if patient else deadline)
+            if message["type"] == "timeout":
+                problem = f"no answer within {seconds:g} s", "check that `ssh HOST true` returns"
+                problems.update(dict.fromkeys(logging_in, problem))
+                self.release(logging_in)
+                starting = starting - logging_in if wait_for_all else set()
+                logging_in.clear()
+                continue
+            if name not in starting:
+                continue
+            logging_in.discard(name)
+            if message["type"] != "login":
+                starting.discard(name)
+            if message["type"] == "lost":
+                problems[name] = message["reason"], message["fix"]
+        return problems
+
+    def ask(self, questions: Mapping[str, Message], seconds: float | None = None) -> dict[str, Any]:
+        """Each host's answer to its question, or one error for all that had none."""
+        for name, question in questions.items():
+            self.send(name, question)
+        deadline = None if seconds is None else time.monotonic() + seconds
+        answers: dict[str, Any] = {}
+        problems: dict[str, tuple[str, str | None]] = {}
+        kind: type[LaunchError] = UsageError
+        while waiting := questions.keys() - answers.keys() - problems.keys():
+            name, message = self.receive_unless_signalled(deadline)
+            if message["type"] == "timeout":
+                problem = (
+                    f"its agent gave no answer within {seconds:g} s",
+                    "check its disks and mounts",
+                )
+                raise folded(problems | dict.fromkeys(waiting, problem), HostError)
+            if message["type"] == "lost":
+                raise folded({name: (message["reason"], message["fix"])}, HostError)
+            if "error" in message:
+                problems[name] = message["error"], message["fix"]
+                kind = kind if message["status"] == UsageError.status else HostError
+            elif message["type"] == "reply":
+                answers[name] = message["result"]
+        if problems:
+            raise folded(problems, kind)
+        return {name: answers[name] for name in questions}
+
+    def send(self, name: str, message: Message) -> None:
+        if name in self._links:
+            self._links[name].send(message)
+
+    def receive(self, deadline: float | None) -> tuple[str, Message]:
+        """The next message and its host, or a `timeout` message at the deadline."""
+        try:
+            seconds = None if deadline is None else max(0.0, deadline - time.monotonic())
+            return self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return "", {"type": "timeout"}
+
+    def release(self, names: Iterable[str], patience: float = _CLOSING_SECONDS) -> None:
+        links = [self._links.pop(name) for name in names]
+        for link in links:
+            link.hang_up()
+        deadline = time.monotonic() + patience
+        for link in links:
+            link.close(deadline - time.monotonic())
+
+    def receive_unless_signalled(self, deadline: float | None) -> tuple[str, Message]:
+        name, message = self.receive(deadline)
+        if message["type"] == "signal":
+            raise Interrupted(message["signal"], message.get("cause"))
+        return name, message
+
+    def request_drain(self, cause: str) -> None:
+        """From any thread. It counts as SIGUSR1 does."""
+        self.post({"type": "signal", "signal": signal.SIGUSR1, "cause": cause})
+
+    def post(self, message: Message) -> None:
+        """From any thread, or from a signal handler."""
+        self._inbox.put(("", message))
+
+    def has(self, name: str) -> bool:
+        return name in self._links and not self._links[name].over
+
+    def pause(self, deadline: float) -> None:
+        """Wait between attempts. What is left of the last one's messages is discarded."""
+        while self.receive_unless_signalled(deadline)[1]["type"] != "timeout":
+            pass
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.post({"type": "signal", "signal": number})
+
+    def _beat(self) -> None:
+        while not self.closed.wait(wire.HEARTBEAT_SECONDS):
+            for link in list(self._links.values()):
+                link.beat()

@@ -1,0 +1,127 @@
+"""The launcher's end of one host's pipe: a thread that connects and reads, and one that writes."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+
+from hvdlaunch.errors import HostError
+from hvdlaunch.launcher.spec.model import HostSpec
+from hvdlaunch.launcher.transport.bootstrap import quoted_lines
+from hvdlaunch.launcher.transport.connect import connect
+from hvdlaunch.launcher.transport.pipe import Pipe
+from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol.wire import Message
+
+Inbox = queue.SimpleQueue[tuple[str, Message]]
+"""Messages with the host they came from. Signals to the launcher come from the host ""."""
+
+_WRITE_BYTES = 1 << 16
+
+
+class Link:
+    """Besides the agent's messages it posts `login`, `ready`, and at most one `lost`."""
+
+    def __init__(
+        self, host: HostSpec, seconds: float, inbox: Inbox, on_output: Callable[[Message], None]
+    ) -> None:
+        self.host = host
+        self.ready = False
+        self._inbox = inbox
+        self._on_output = on_output
+        self._outgoing: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._pipe: Pipe | None = None
+        self.over = False
+        self._silent_beats = 0
+        self._listening = False
+        self._reader = threading.Thread(target=self._run, args=(seconds,), daemon=True)
+        self._reader.start()
+
+    def send(self, message: Message) -> None:
+        if not self.over:
+            self._outgoing.put(message)
+
+    def beat(self) -> None:
+        if self.ready and not self.over:
+            self.send({"type": "beat"})
+            self._silent_beats += self._listening  # Time spent on our own disk is not its silence.
+            if self._silent_beats > wire.SILENT_BEATS:
+                seconds = wire.SILENT_BEATS * wire.HEARTBEAT_SECONDS
+                self._lose(
+                    f"nothing was heard from it for {seconds:g} s", "check it and the network"
+                )
+                self.close(0)
+
+    def hang_up(self) -> None:
+        """Tell the agent to abort whatever runs, and to leave."""
+        self.over = True
+        self._outgoing.put(None)
+
+    def close(self, patience: float) -> None:
+        self.hang_up()
+        if self.ready:
+            self._reader.join(max(0.0, patience))
+        if self._pipe:
+            self._pipe.close()
+
+    def _post(self, message: Message) -> None:
+        if not self.over:
+            self._inbox.put((self.host.name, message))
+
+    def _lose(self, reason: str, fix: str | None) -> None:
+        self._post({"type": "lost", "reason": reason, "fix": fix})
+        self.hang_up()
+
+    def _hold(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        if self.over:
+            pipe.close()
+            raise HostError("no longer wanted")
+
+    def _run(self, seconds: float) -> None:
+        try:
+            pipe, data = connect(
+                self.host, seconds, self._hold, lambda: self._post({"type": "login"})
+            )
+            self.ready = True
+            threading.Thread(target=self._write, args=(pipe,), daemon=True).start()
+            self._post({"type": "ready"})
+            self._read(pipe, data)
+            self._lose(
+                "its agent died, or the connection broke" + quoted_lines(pipe.last_words()),
+                "check whether the host restarted, ran out of memory or lost its network",
+            )
+        except HostError as error:
+            self._lose(error.message, error.fix)
+        except wire.WireError as error:
+            self._lose(f"the connection carried stray text ({error})", "stop whatever prints it")
+        except Exception as error:  # A thread that died in silence would leave the job hanging.
+            self._lose(f"the connection failed: {error!r}", None)
+
+    def _read(self, pipe: Pipe, data: bytes) -> None:
+        decoder = wire.Decoder()
+        while True:
+            for message in decoder.feed(data):
+                if message["type"] in ("output", "dropped"):
+                    self._on_output(message)
+                elif message["type"] != "beat":
+                    self._post(message)
+            self._listening = True
+            data = pipe.read()
+            self._listening, self._silent_beats = False, 0
+            if not data:
+                return
+
+    def _write(self, pipe: Pipe) -> None:
+        """Frames that have queued up leave together, since a write costs more than a frame."""
+        frames = bytearray()
+        with contextlib.suppress(OSError):
+            while message := self._outgoing.get():
+                frames += wire.encode(message, pipe.text_only)
+                if self._outgoing.empty() or len(frames) >= _WRITE_BYTES:
+                    pipe.write(bytes(frames))
+                    frames.clear()
+            pipe.write(bytes(frames))
+            pipe.close_input()

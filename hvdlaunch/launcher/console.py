@@ -1,0 +1,140 @@
+"""The launcher's terminal. Writing to it never blocks, however slowly it is read."""
+
+from __future__ import annotations
+
+import collections
+import os
+import re
+import select
+import threading
+
+from hvdlaunch.shared.text import count, printable
+
+BACKLOG_BYTES = 64 << 20
+_CHUNK_BYTES = 100  # what a waiting chunk costs besides its text
+_PLAIN_ASCII = bytes(range(32, 127)) + b"\t\n"
+_COLOUR = r"\x1b\[[0-9;]*m"
+_CONTROL = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+_CONTROLS = re.compile(_CONTROL)
+_COLOURS_OR_CONTROLS = re.compile(f"({_COLOUR})|{_CONTROL}")
+
+
+def readable(lines: bytes, colour: bool = False) -> bytes:
+    """Valid UTF-8 that cannot move the cursor or reach the terminal's other functions."""
+    if not lines.translate(None, _PLAIN_ASCII):
+        return lines
+    text = lines.decode("utf-8", "replace")
+    if not colour or "\x1b" not in text:
+        return _CONTROLS.sub("", text).encode()
+    return _COLOURS_OR_CONTROLS.sub(r"\1", text).replace("\n", "\x1b[0m\n").encode()
+
+
+def prefixed(prefix: bytes, lines: bytes) -> bytes:
+    return prefix + lines[:-1].replace(b"\n", b"\n" + prefix) + b"\n"
+
+
+class _Writer:
+    """Writes to one destination on a thread of its own."""
+
+    def __init__(self) -> None:
+        self._backlog: collections.deque[tuple[int, bytes]] = collections.deque()
+        self._room = BACKLOG_BYTES
+        self._changed = threading.Condition()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def put(self, fd: int, data: bytes, always: bool = False) -> bool:
+        with self._changed:
+            if self._room < len(data) and not always:
+                return False
+            self._room -= len(data) + _CHUNK_BYTES
+            self._backlog.append((fd, data))
+            self._changed.notify_all()
+        return True
+
+    def flush(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._backlog)
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._backlog)
+                fd, data = self._backlog[0]
+            view = memoryview(data)
+            while view:
+                try:
+                    view = view[os.write(fd, view) :]
+                except BlockingIOError:
+                    select.select([], [fd], [])
+                except OSError:
+                    break  # Nobody is reading any more. That is no reason to stop training.
+            with self._changed:
+                self._backlog.popleft()
+                self._room += len(data) + _CHUNK_BYTES
+                self._changed.notify_all()
+
+
+class Console:
+    def __init__(self) -> None:
+        err = _Writer()
+        # One destination gets one writer, so that lines keep their order and never mingle.
+        self._writers = {1: err if _same_file(1, 2) else _Writer(), 2: err}
+        self._colour = {fd: os.isatty(fd) and not os.environ.get("NO_COLOR") for fd in (1, 2)}
+        self._skipped = 0
+        self._shows_ranks = True
+        self._status = b""
+        self._drawing = threading.Lock()
+        # A status line needs the screen to itself, which `| tee` would not leave it.
+        self._live = (
+            os.isatty(2) and self._writers[1] is err and os.environ.get("TERM", "dumb") != "dumb"
+        )
+
+    def show_status(self, words: str) -> None:
+        """Keep a line at the bottom of a terminal. Empty words remove it."""
+        if self._live:
+            # With wrapping off, a narrow terminal cuts the line, so there is one row to erase.
+            styled = f"\x1b[7m {words} \x1b[0m" if self._colour[2] else words
+            self._put(2, b"", status=f"\x1b[?7l{styled}\x1b[?7h".encode() if words else b"")
+
+    def stop_showing_ranks(self) -> None:
+        """For a launcher that leaves its terminal."""
+        self.show_status("")
+        self.flush()
+        self._shows_ranks = self._live = False
+
+    def _put(self, fd: int, data: bytes, always: bool = False, status: bytes | None = None) -> bool:
+        with self._drawing:
+            erase = b"\r\x1b[K" if self._status else b""
+            self._status = self._status if status is None else status
+            return self._writers[fd].put(fd, erase + data + self._status, always)
+
+    def say(self, words: str) -> None:
+        self.write("hvdlaunch: " + words)
+
+    def warn(self, words: str) -> None:
+        self.write("warning: " + words)
+
+    def write(self, words: str) -> None:
+        self._put(2, printable(words).encode() + b"\n", always=True)
+
+    def rank_output(self, prefix: bytes, fd: int, lines: bytes) -> None:
+        if self._shows_ranks and not self._put(
+            fd, prefixed(prefix, readable(lines, self._colour[fd]))
+        ):
+            if not self._skipped:
+                self.warn("the output is being read too slowly, so some is only in the logs")
+            self._skipped += lines.count(b"\n")
+
+    def flush(self) -> None:
+        if self._skipped:
+            self.warn(f"{count(self._skipped, 'line')} of output went only to the logs")
+            self._skipped = 0
+        for writer in self._writers.values():
+            writer.flush()
+
+
+def _same_file(one: int, other: int) -> bool:
+    try:
+        return os.path.sameopenfile(one, other)
+    except OSError:
+        return False

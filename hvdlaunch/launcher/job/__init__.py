@@ -1,0 +1,1 @@
+"""A job is a series of attempts. Start reading in `train`."""

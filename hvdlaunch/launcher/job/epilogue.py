@@ -1,0 +1,37 @@
+"""What to do next, at the end of a job's report."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from hvdlaunch.launcher.attempt.events import Outcome
+from hvdlaunch.launcher.job.restarts import Past
+from hvdlaunch.launcher.spec.model import JobSpec
+
+
+def epilogue(spec: JobSpec, folder: str, history: Sequence[Past], outcome: Outcome) -> str:
+    words = ""
+    if outcome.state == "stopped":
+        where = (
+            f"--run-dir {spec.run_dir}" if spec.run_dir else f"--name {os.path.basename(folder)}"
+        )
+        saves = spec.trainer or any(past.has("checkpointing") for past in history)
+        how = "To resume" if saves else "If the script can resume from checkpoints of its own"
+        words += f"\n  {how}, run the same command with {where}"
+        words += " and without --fresh" * spec.fresh
+    saved = [(past, event) for past in history for event in past.events if event.kind == "saved"]
+    if saved:
+        past, event = saved[-1]
+        path, first = event.detail["path"], past.plan.hosts[0]
+        if not first.spec.slurm and (
+            first.spec.is_head or not (first.spec.is_local or _is_here(path, event.time))
+        ):
+            words += f"\n  {os.path.relpath(path, first.facts.workdir)} is on {first.name}; "
+            words += "`hvdlaunch fetch` copies what was saved to this machine"
+    return words
+
+
+def _is_here(path: str, saved: float) -> bool:
+    """On a shared disk, and not an older file of the same name."""
+    return os.path.exists(path) and os.path.getmtime(path) > saved - 60

@@ -1,0 +1,148 @@
+"""`--head`: run the launcher on one of the hosts, so that losing this machine ends nothing.
+
+The launcher's own code is sent there with the finished spec. So is PyYAML's Python code, for a
+trainer's files. It needs no other library, since it can use the system's ssh.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import hvdlaunch
+from hvdlaunch.errors import HostError, LaunchError, UsageError
+from hvdlaunch.launcher.cluster import transfer
+from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.job.detach import detach
+from hvdlaunch.launcher.job.train import train
+from hvdlaunch.launcher.plan.build import check_spec
+from hvdlaunch.launcher.plan.environment import forwarded
+from hvdlaunch.launcher.prepare.sync import project_files, sync
+from hvdlaunch.launcher.runs.writer import POINTER, RunDirectory, register, save_json
+from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
+from hvdlaunch.launcher.spec.presets import Preset
+from hvdlaunch.launcher.spec.readers import GpuChoice
+from hvdlaunch.launcher.transport.bootstrap import workdir_of
+
+_ENTRY = """import os, sys
+if sys.hexversion < 0x030A0000:
+    sys.exit("error: a head needs Python 3.10 or later, and %s is older" % sys.executable)
+sys.path.append(os.path.expanduser(sys.argv[1]))
+from hvdlaunch.launcher.job.head import main
+main()"""
+
+
+def start_on_head(spec: JobSpec, console: Console) -> str:
+    """Returns this machine's folder for the run, which points to the head's."""
+    run = RunDirectory(spec)
+    check_spec(spec, run.identity)
+    head = next((host for host in spec.hosts if host.name == spec.head), None)
+    if head is None or any(host.is_local or host.slurm for host in spec.hosts):
+        raise UsageError(
+            f"--head {spec.head} must be one of the job's hosts, and all must be reached by SSH",
+            "list it in --hosts, and leave this machine out",
+        )
+    login = HostSpec(
+        head.name,
+        user=head.user,
+        port=head.port,
+        key=head.key,
+        python=head.python,
+        activate=head.activate,
+    )
+    with Cluster() as cluster:
+        files = project_files(spec) if spec.sync else {}
+        cluster.connect(spec.hosts if spec.sync else [], spec.connect_timeout)
+        if spec.sync:
+            sync(cluster, spec, spec.hosts, files, console)
+        cluster.connect([login], spec.connect_timeout)
+        folder = _send_launcher(cluster, head.name)
+        job = json.dumps(_for_the_head(spec, run.identity.directory))
+        question = {
+            "type": "emancipate",
+            "arguments": ["-I", "-S", "-c", _ENTRY, folder],
+            "input": job,
+        }
+        status, words = cluster.ask({head.name: question})[head.name]
+    if status:
+        raise (UsageError if status == UsageError.status else HostError)(
+            f"the launcher on {head.name} could not start the job:\n{words.strip()}\n"
+            f"  It logs in to the other hosts with {head.name}'s own keys and SSH settings."
+        )
+    console.write(words.strip())
+    run.claim()
+    remote = os.path.join("~", run.identity.directory.removeprefix("~/"))
+    save_json(
+        os.path.join(run.path, POINTER),
+        {"format": 1, "login": dataclasses.asdict(login), "folder": remote},
+    )
+    register(run.path)
+    run.close()
+    return run.path
+
+
+def _send_launcher(cluster: Cluster, name: str) -> str:
+    ours, theirs = Path(hvdlaunch.__path__[0]), Path(yaml.__path__[0])
+    paths = {
+        str(path.relative_to(root.parent)): path
+        for root, pattern in ((ours, "*"), (theirs, "*.py"))
+        for path in sorted(root.rglob(pattern))
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, paths.values()))).hexdigest()[:16]
+    folder = f"~/.cache/hvdlaunch/launchers/{digest}"
+    uploads = (transfer.Upload(each, 0o600, path.read_bytes) for each, path in paths.items())
+    transfer.upload(cluster, {name: folder}, uploads)
+    return folder
+
+
+def host_from(fields: dict[str, Any]) -> HostSpec:
+    indices, *rest = fields["gpus"]
+    return HostSpec(**{**fields, "gpus": GpuChoice(indices and tuple(indices), *rest)})
+
+
+def _for_the_head(spec: JobSpec, run_dir: str) -> dict[str, Any]:
+    """Settle all that depends on this machine: its directory, its variables and its keys."""
+    hosts = [
+        dataclasses.asdict(host)
+        | {"key": None, "env": forwarded(os.environ) | host.env, "is_head": host.name == spec.head}
+        | ({"workdir": workdir_of(host)} if spec.command or host.workdir else {})
+        for host in spec.hosts
+    ]
+    changes = {
+        "hosts": hosts,
+        "given": sorted(spec.given),
+        "run_dir": run_dir,
+        "head": None,
+        "sync": False,
+    }
+    return dataclasses.asdict(spec) | changes
+
+
+def main() -> None:
+    """On the head."""
+    fields = json.load(sys.stdin)
+    hosts, given = tuple(map(host_from, fields["hosts"])), frozenset(fields["given"])
+    fields |= {name: tuple(fields[name]) for name in ("command", "notes", "mpi_args")}
+    trainer = fields["trainer"] and Preset(**fields["trainer"])
+    spec = JobSpec(**fields | {"hosts": hosts, "given": given, "trainer": trainer})
+    os.chdir(os.path.expanduser("~"))
+    os.environ.pop("SSH_AUTH_SOCK", None)  # A forwarded agent would go with the laptop.
+    let_go = detach()
+    console = Console()
+    try:
+        outcome = train(spec, console, lambda folder: let_go(console, folder))
+        console.say(outcome.report)
+    except LaunchError as error:
+        console.write(f"error: {error}")
+        sys.exit(error.status)
+    finally:
+        console.flush()

@@ -1,0 +1,105 @@
+"""Pure: after a failure, whether to start again, when, and as what."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from hvdlaunch.launcher.attempt.events import Event, Outcome
+from hvdlaunch.launcher.plan.model import LaunchPlan
+from hvdlaunch.launcher.spec.model import JobSpec
+from hvdlaunch.shared.protocol import wire
+
+# An agent that hears nothing gives up one beat after its tenth, and takes 2.5 s to kill its ranks.
+FENCE_SECONDS = (wire.SILENT_BEATS + 1) * wire.HEARTBEAT_SECONDS + 3
+_FRUITLESS_IN_A_ROW = 3
+_LONG_ENOUGH_SECONDS = 600  # to count as progress in a job whose checkpoints we do not hear of
+
+
+class Past(NamedTuple):
+    """One finished attempt."""
+
+    plan: LaunchPlan
+    events: Sequence[Event]
+    outcome: Outcome
+
+    def has(self, kind: str) -> bool:
+        return any(event.kind == kind for event in self.events)
+
+    @property
+    def progressed(self) -> bool:
+        if self.has("checkpointing"):
+            return self.has("checkpointed")
+        return (
+            bool(self.events) and self.events[-1].time - self.events[0].time >= _LONG_ENOUGH_SECONDS
+        )
+
+    @property
+    def lost(self) -> list[str]:
+        return [event.host for event in self.events if event.kind == "lost"]
+
+
+def allowance(spec: JobSpec) -> int:
+    """--min-ranks alone allows a restart for each host that may be lost."""
+    return (
+        len(spec.hosts)
+        if spec.min_ranks and "max_restarts" not in spec.given
+        else spec.max_restarts
+    )
+
+
+def _fruitless(history: Sequence[Past]) -> int:
+    return next(
+        (count for count, past in enumerate(reversed(history)) if past.progressed), len(history)
+    )
+
+
+def refusal(spec: JobSpec, history: Sequence[Past]) -> str | None:
+    """Why the failed job is not started again, if it is not."""
+    if history[-1].outcome.cause == "check":
+        return "it would fail in the same way"
+    if len(history) > allowance(spec):
+        return f"it has been restarted {len(history) - 1} times"
+    if _fruitless(history) >= _FRUITLESS_IN_A_ROW:
+        return f"it has failed {_FRUITLESS_IN_A_ROW} times in a row with no progress"
+    return None
+
+
+def delay(history: Sequence[Past]) -> float:
+    """A lost host's ranks must be dead before others write the same checkpoints."""
+    return max(3.0 * (_fruitless(history) - 1), FENCE_SECONDS if history[-1].lost else 0)
+
+
+def checkpoint_folder(history: Sequence[Past]) -> str | None:
+    """Where the library is known to have saved, so that a restart must find a checkpoint there."""
+    paths = [
+        event.detail["path"]
+        for past in history
+        for event in past.events
+        if event.kind == "checkpointed"
+    ]
+    return paths[-1].rpartition("/")[0] if paths else None
+
+
+def resized(spec: JobSpec, first: Past, present: Collection[str], size: int) -> tuple[JobSpec, str]:
+    """The job on `size` ranks of the hosts that are present, and what that does to the batch."""
+    batch = first.plan.scaling.batch
+    steps, left = divmod(batch.ranks * batch.accumulate, size)
+    applied = any("accumulate" in event.detail.get("options", ()) for event in first.events)
+    if not left and (applied or any("{accumulate}" in word for word in spec.command)):
+        accumulate, words = steps, f"the effective batch is kept by accumulating {steps} steps"
+    else:
+        accumulate, words = (
+            batch.accumulate,
+            "the effective batch changes, so the rate is derived anew",
+        )
+    smaller = dataclasses.replace(
+        spec,
+        hosts=tuple(host for host in spec.hosts if host.name in present),
+        ranks=size,
+        batch_size=batch.per_rank,
+        accumulate=accumulate,
+        global_batch_size=None,
+    )
+    return smaller, words

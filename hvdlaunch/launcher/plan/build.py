@@ -1,0 +1,120 @@
+"""Put a `LaunchPlan` together."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from hvdlaunch.errors import UsageError
+from hvdlaunch.launcher.facts import HostFacts, TrainerFacts
+from hvdlaunch.launcher.plan.devices import Slots, choose_devices
+from hvdlaunch.launcher.plan.environment import check_variables
+from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan, RankPlan, RunIdentity
+from hvdlaunch.launcher.plan.placeholders import check_placeholders
+from hvdlaunch.launcher.plan.settings import Settings
+from hvdlaunch.launcher.plan.trainer import check_settings, plan_trainer
+from hvdlaunch.launcher.spec.model import MAX_RANKS, JobSpec
+from hvdlaunch.shared.rates import Scaling, resolve_batch
+
+
+def check_spec(spec: JobSpec, run: RunIdentity) -> None:
+    """Raise for whatever is wrong regardless of the hosts, so that none is contacted in vain."""
+    has_lr = bool(spec.lr or run.base_lr)
+    has_base = spec.base_batch_size or spec.batch_size or run.base_batch_size or spec.trainer
+    if has_lr and spec.global_batch_size and not has_base and spec.lr_scaling != "none":
+        raise UsageError(
+            "--lr cannot be scaled to --global-batch-size without the batch it was tuned for",
+            "add --base-batch-size, or --lr-scaling none if the rate already suits that batch",
+        )
+    check_placeholders(spec, has_lr)
+    check_variables(spec)
+    if spec.trainer:
+        check_settings(spec.trainer, Settings(spec, spec.trainer, {}))
+
+
+def make_plan(
+    spec: JobSpec,
+    run: RunIdentity,
+    facts: Mapping[str, HostFacts] | None = None,
+    interfaces: Mapping[str, str] | None = None,
+    inspected: Mapping[str, TrainerFacts] | None = None,
+) -> LaunchPlan:
+    """Plan for the hosts that `facts` describes. Without facts, plan from the spec alone.
+
+    A spec with a preset needs `inspected`.
+    """
+    check_spec(spec, run)
+    devices = choose_devices(spec, facts)
+    ranks = place_ranks(devices.slots)
+    hosts = []
+    for index, host in enumerate(host for host in spec.hosts if host.name in ranks):
+        guessed = HostFacts(workdir=host.workdir or ".", python=host.python or "python3")
+        known = facts[host.name] if facts else guessed
+        at_home = run.directory.partition("/")[0] == "~"
+        directory = known.home + run.directory[1:] if at_home else run.directory
+        hosts.append(
+            HostPlan(
+                spec=host,
+                facts=known,
+                label=f"{index}." + re.sub(r"[^\w.-]", "_", host.name),
+                interface=(interfaces or {}).get(host.name, host.interface),
+                run_dir=posixpath.normpath(posixpath.join(known.workdir, directory)),
+                ranks=ranks[host.name],
+            )
+        )
+    everyone = tuple(rank for host in hosts for rank in host.ranks)
+    trainer = None
+    if spec.trainer and inspected:
+        own = {host.name: inspected[host.name] for host in hosts}
+        trainer = plan_trainer(spec, spec.trainer, run, len(everyone), own)
+    base_lr = trainer.base_lr if trainer else spec.lr or run.base_lr
+    notes = [
+        *spec.notes,
+        None if spec.command else "no command was given, so the job is the bundled example",
+        devices.note,
+        *(trainer.notes if trainer else ()),
+    ]
+    if run.base_lr and base_lr != run.base_lr:
+        notes.append(f"--lr {base_lr:g} replaces this run's base rate of {run.base_lr:g}")
+    return LaunchPlan(
+        spec=spec,
+        run=run,
+        hosts=tuple(hosts),
+        ranks=everyone,
+        device=devices.kind,
+        scaling=trainer.scaling if trainer else _scaling(spec, run, len(everyone)),
+        base_lr=base_lr,
+        notes=tuple(filter(None, notes)),
+        problems=devices.problems + (trainer.problems if trainer else ()),
+        trainer=trainer,
+    )
+
+
+def _scaling(spec: JobSpec, run: RunIdentity, size: int) -> Scaling:
+    batch = resolve_batch(size, spec.batch_size, spec.accumulate, spec.global_batch_size)
+    # A new rate comes with its own batch; the stored batch belongs to the stored rate.
+    new_rate = spec.lr and run.base_lr and spec.lr != run.base_lr
+    stored_batch = None if new_rate and spec.batch_size else run.base_batch_size
+    return Scaling(batch, spec.lr_scaling, spec.base_batch_size or stored_batch or spec.batch_size)
+
+
+def place_ranks(slots: Mapping[str, Slots]) -> dict[str, tuple[RankPlan, ...]]:
+    """Number the ranks host by host. A cross group holds the ranks of equal local rank."""
+    if sum(map(len, slots.values())) > MAX_RANKS:
+        raise UsageError(f"more than {MAX_RANKS:,} ranks", "check the counts after the hosts")
+    cross_size = Counter(local for own in slots.values() for local in range(len(own)))
+    cross_rank: Counter[int] = Counter()
+    placed = {}
+    first = 0
+    for name, own in slots.items():
+        placed[name] = tuple(
+            RankPlan(
+                first + local, name, local, len(own), cross_rank[local], cross_size[local], gpu
+            )
+            for local, gpu in enumerate(own)
+        )
+        cross_rank.update(range(len(own)))
+        first += len(own)
+    return placed

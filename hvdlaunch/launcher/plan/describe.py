@@ -1,0 +1,90 @@
+"""A plan as words, as a table and as JSON."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+from hvdlaunch.launcher.plan.commands import rank_commands
+from hvdlaunch.launcher.plan.model import LaunchPlan
+from hvdlaunch.launcher.ranges import fold
+from hvdlaunch.shared.text import count, printable
+
+PLAN_FORMAT = 1
+
+
+def summary(plan: LaunchPlan) -> list[str]:
+    """The choices made for the user, where the ranks run, and the arithmetic."""
+    kind = {"gpu": "GPU rank", "cpu": "CPU rank"}.get(plan.device, "rank")
+    groups: dict[tuple[int, str | None], list[str]] = {}
+    for host in plan.hosts:
+        via = host.interface if len(plan.hosts) > 1 else None
+        groups.setdefault((len(host.ranks), via), []).append(host.name)
+    places = [
+        f"{fold(names)}:{ranks}" + (f" via {via}" if via else "")
+        for (ranks, via), names in groups.items()
+    ]
+    lines = [*plan.notes, f"{count(plan.size, kind)}: " + "; ".join(places)]
+    if plan.scaling.batch.per_rank or plan.base_lr or plan.spec.accumulate:
+        lines.append(plan.scaling.batch.in_words())
+    if plan.base_lr:
+        lines.append(plan.scaling.in_words(plan.base_lr, plan.spec.warmup_epochs))
+    return lines
+
+
+def table(plan: LaunchPlan) -> list[str]:
+    rows = [("RANK", "HOST", "LOCAL", "CROSS", "DEVICE", "COMMAND")]
+    for host in plan.hosts:
+        for rank, command in rank_commands(plan, host):
+            device = {"cpu": "CPU", "gpu": "GPU"}.get(plan.device, "?")
+            rows.append(
+                (
+                    str(rank.rank),
+                    host.name,
+                    f"{rank.local_rank}/{rank.local_size}",
+                    f"{rank.cross_rank}/{rank.cross_size}",
+                    f"GPU {rank.gpu.index} ({rank.gpu.name})" if rank.gpu else device,
+                    shlex.join(command).replace("\n", r"\n"),
+                )
+            )
+    widths = [max(len(row[column]) for row in rows) for column in range(5)] + [0]
+    return [printable("  ".join(map(str.ljust, row, widths))) for row in rows]
+
+
+def as_json(plan: LaunchPlan) -> dict[str, Any]:
+    batch = plan.scaling.batch
+    return {
+        "format": PLAN_FORMAT,
+        "size": plan.size,
+        "device": plan.device,
+        "batch_size": batch.per_rank,
+        "accumulate": batch.accumulate,
+        "global_batch_size": batch.effective,
+        "base_batch_size": plan.scaling.base_batch,
+        "base_lr": plan.base_lr,
+        "lr": plan.lr,
+        "lr_scaling": plan.scaling.rule,
+        "lr_factor": plan.scaling.factor,
+        "warmup_epochs": plan.spec.warmup_epochs,
+        "hosts": [
+            {
+                "name": host.name,
+                "ranks": len(host.ranks),
+                "interface": host.interface,
+                "python": host.facts.python,
+                "workdir": host.facts.workdir,
+                "run_dir": host.run_dir,
+            }
+            for host in plan.hosts
+        ],
+        "ranks": [
+            {
+                **rank._asdict(),
+                "gpu": rank.gpu
+                and {"index": rank.gpu.index, "uuid": rank.gpu.uuid, "name": rank.gpu.name},
+                "command": command,
+            }
+            for host in plan.hosts
+            for rank, command in rank_commands(plan, host)
+        ],
+    }

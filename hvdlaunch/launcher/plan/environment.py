@@ -1,0 +1,120 @@
+"""Each rank's environment: what is forwarded, what the user set, and what the plan owns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from hvdlaunch.errors import UsageError
+from hvdlaunch.launcher.plan.cpus import share_cpus
+from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan, RankPlan
+from hvdlaunch.launcher.plan.placeholders import job_values, rank_values, variable
+from hvdlaunch.launcher.spec.model import JobSpec
+
+_PLACES = ("rank", "local_rank", "local_size", "cross_rank", "cross_size")
+OWNED = frozenset(
+    f"HOROVOD_{name.upper()}"
+    for name in (
+        *_PLACES,
+        *("size", "hostname", "controller", "cpu_operations", "elastic", "gloo_iface"),
+        *("gloo_rendezvous_addr", "gloo_rendezvous_port"),
+    )
+)
+_SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(^|_)(API)?KEY($|_)|(^|_)AUTH", re.I)
+# Ranks may reach hvd.init() minutes apart after a cold import from a shared disk. Dead hosts
+# and hangs are ours to find, and to explain, so this stays above --hang-timeout.
+_GLOO_TIMEOUT_SECONDS = 1800
+
+
+def looks_secret(name: str) -> bool:
+    return bool(_SECRET.search(name))
+
+
+def forwarded(environ: Mapping[str, str]) -> dict[str, str]:
+    """The launcher's variables that travel without being asked for."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if name.startswith(("NCCL_", "HOROVOD_", "TF_"))
+        and not (name in OWNED or name == "TF_CONFIG" or name.startswith("TF_VAR_"))
+        and not looks_secret(name)
+    }
+
+
+def check_variables(spec: JobSpec) -> None:
+    for name in sorted({name for host in spec.hosts for name in host.env} & OWNED):
+        raise UsageError(
+            f"{name} cannot be set with --env, because hvdlaunch sets it for each rank",
+            "use --interface" if name.endswith("IFACE") else "leave it out",
+        )
+
+
+def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
+    """Variables that yield to any value the user or the host has set."""
+    hang = plan.spec.hang_timeout or _GLOO_TIMEOUT_SECONDS * 100
+    defaults = {
+        "PYTHONUNBUFFERED": "1",
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(
+            round(max(_GLOO_TIMEOUT_SECONDS, min(3 * hang, 10**6)))
+        ),
+        # So that Horovod has said who is missing by the time that we ask.
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": str(round(min(60, max(1, hang / 4)))),
+    }
+    if host.interface:
+        defaults["NCCL_SOCKET_IFNAME"] = "=" + host.interface
+    if threads := share_cpus(host).threads:
+        defaults |= dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(threads))
+    if plan.spec.controller == "mpi":  # NCCL carries the bulk. For the rest, plain TCP is safest.
+        defaults |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader,tcp"}
+        defaults["OMPI_MCA_btl_tcp_if_include"] = host.interface or ""
+    return defaults
+
+
+def host_environment(
+    plan: LaunchPlan, host: HostPlan, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """What all ranks of a host share. The agent adds the addresses that only it knows."""
+    spec = plan.spec
+    settings = job_values(plan) | {
+        "run_id": plan.run.id,
+        "device": plan.device,
+        "auto": "1" * spec.auto,
+        "independent": "1" * spec.independent,
+        "lr_scaling": plan.scaling.rule,
+        "base_batch_size": str(plan.scaling.base_batch or ""),
+        "checkpoints": "resume" if spec.resume else "fresh" if spec.fresh else "",
+        "must_resume": plan.run.checkpoints or "",
+        "skip_check": ",".join(spec.skip_check),
+        "reduce_on": "cpu" if plan.uses_mig else "",
+        "given": ",".join(sorted(spec.given)),
+        "manifests": ",".join(spec.data | spec.eval_data),
+    }
+    return {
+        **forwarded(environ),
+        **host.spec.env,
+        **{variable(name): value for name, value in settings.items() if value},
+        "HOROVOD_CONTROLLER": spec.controller,
+        "HOROVOD_CPU_OPERATIONS": spec.controller,
+        "HOROVOD_SIZE": str(plan.size),
+        "HOROVOD_HOSTNAME": host.label,
+        "HOROVOD_GLOO_IFACE": host.interface or "",
+    }
+
+
+def rank_environment(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[str, str]:
+    shown = [rank] if plan.spec.isolate_gpus or plan.spec.auto or plan.uses_mig else host.ranks
+    slurm = {}
+    if host.spec.slurm:  # The agent's step is one task. To a script, each rank should be one.
+        slurm = {
+            "SLURM_PROCID": rank.rank,
+            "SLURM_LOCALID": rank.local_rank,
+            "SLURM_NTASKS": plan.size,
+            "SLURM_CPUS_PER_TASK": max(1, host.spec.slurm.cpus // len(host.ranks)),
+        }
+    return {
+        **{name: str(value) for name, value in slurm.items()},
+        **{variable(name): value for name, value in rank_values(plan, host, rank).items()},
+        **{f"HOROVOD_{place.upper()}": str(getattr(rank, place)) for place in _PLACES},
+        **({"HVDLAUNCH_GPU": rank.gpu.uuid} if rank.gpu else {}),
+        "CUDA_VISIBLE_DEVICES": ",".join(other.gpu.uuid for other in shown if other.gpu),
+    }

@@ -1,0 +1,109 @@
+"""What a launch will do, before anything is started."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from hvdlaunch.launcher.facts import Gpu, HostFacts
+from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
+from hvdlaunch.shared.rates import Scaling
+
+
+class RunIdentity(NamedTuple):
+    id: str
+    directory: str
+    """As the user gave it. If it is relative, each host has it under its working directory."""
+    attempt: int = 0
+    base_lr: float | None = None
+    base_batch_size: int | None = None
+    """What earlier attempts of this run stored."""
+    checkpoints: str | None = None
+    """A folder in which this attempt must find one."""
+    trainer: dict[str, Any] | None = None
+    """The last attempt's `TrainerPlan.memory`."""
+
+
+class Problem(NamedTuple):
+    """What keeps a plan from being carried out. The checks report it beside their own findings."""
+
+    host: str
+    check: str
+    message: str
+    fix: str
+
+
+class TrainerPlan(NamedTuple):
+    """What a preset makes of the job."""
+
+    scaling: Scaling
+    base_lr: float | None
+    changes: dict[str, dict[str, str | None]]
+    """To the command's flags, by host."""
+    config: dict[str, Any]
+    """Settings for one more of the trainer's YAML files."""
+    memory: dict[str, Any]
+    notes: tuple[str, ...]
+    problems: tuple[Problem, ...]
+
+
+class RankPlan(NamedTuple):
+    rank: int
+    host: str
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+    gpu: Gpu | None
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.host}" + (f" (GPU {self.gpu.index})" if self.gpu else "")
+
+
+@dataclass(frozen=True)
+class HostPlan:
+    spec: HostSpec
+    facts: HostFacts
+    label: str
+    """Stands for the host in Horovod's URLs."""
+    interface: str | None
+    run_dir: str
+    ranks: tuple[RankPlan, ...]
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        return [rank.gpu for rank in self.ranks if rank.gpu]
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    spec: JobSpec
+    run: RunIdentity
+    hosts: tuple[HostPlan, ...]
+    ranks: tuple[RankPlan, ...]
+    device: str
+    """gpu or cpu; auto only where no host was asked."""
+    scaling: Scaling
+    base_lr: float | None
+    notes: tuple[str, ...]
+    """Choices that were made for the user, to be said aloud."""
+    problems: tuple[Problem, ...] = ()
+    trainer: TrainerPlan | None = None
+
+    @cached_property
+    def uses_mig(self) -> bool:
+        return any(rank.gpu and rank.gpu.is_mig for rank in self.ranks)
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def lr(self) -> float | None:
+        """Without the noise of binary fractions: 0.1 x 3 is 0.3."""
+        return float(f"{self.base_lr * self.scaling.factor:.12g}") if self.base_lr else None

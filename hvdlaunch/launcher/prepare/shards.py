@@ -1,0 +1,82 @@
+"""Have each host write its ranks' shards, and compare what they read."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from hvdlaunch.errors import HostError
+from hvdlaunch.launcher.cluster import transfer
+from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
+from hvdlaunch.launcher.plan.placeholders import rank_values
+from hvdlaunch.launcher.ranges import fold
+from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.text import count
+
+
+def stage_shards(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[str, str]:
+    """Returns each manifest's checksum."""
+    paths = plan.spec.data | plan.spec.eval_data
+    if not paths:
+        return {}
+    reports = cluster.ask({host.name: _question(plan, host, paths) for host in plan.hosts})
+    checksums = {}
+    for name, path in paths.items():
+        report = _agreed(path, {host: own[name] for host, own in reports.items()})
+        checksums[name] = report["sha256"]
+        words = f"{path}: {count(report['rows'], 'row')}, "
+        if name in plan.spec.data:
+            words += f"{report['most']:,} for each rank"
+        else:
+            words += "each on exactly one rank"
+        words += f", balanced by {report['balanced_by']}" if report["balanced_by"] else ""
+        words += f"; {count(report['repeated'], 'row')} repeated" if report["repeated"] else ""
+        console.say("; ".join([words, *report["notes"]]))
+    return checksums
+
+
+def _question(plan: LaunchPlan, host: HostPlan, paths: Mapping[str, str]) -> Message:
+    values = {rank.rank: rank_values(plan, host, rank) for rank in host.ranks}
+    manifests = [
+        {
+            "name": name,
+            "path": path,
+            "training": name in plan.spec.data,
+            "shards": [(rank, own["data." + name]) for rank, own in values.items()],
+        }
+        for name, path in paths.items()
+    ]
+    return {"type": "shard", "size": plan.size, "manifests": manifests}
+
+
+def _agreed(path: str, reports: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    copies: dict[tuple[int, str], list[str]] = {}
+    for host, report in reports.items():
+        copies.setdefault((report["rows"], report["sha256"]), []).append(host)
+    if len(copies) > 1:
+        listing = "".join(
+            f"\n  {fold(hosts)}: {count(rows, 'row')}, SHA-256 {digest[:12]}"
+            for (rows, digest), hosts in copies.items()
+        )
+        raise HostError(
+            f"the hosts' copies of {path} differ, so their shards would overlap{listing}",
+            "copy the same file to every host",
+        )
+    return next(iter(reports.values()))
+
+
+def hosts_sharing_disk(cluster: Cluster, plan: LaunchPlan) -> set[str]:
+    """The hosts that see what the first one writes in the run's folder."""
+    first, mark = plan.hosts[0], os.urandom(8)
+    transfer.upload(
+        cluster, {first.name: first.run_dir}, [transfer.Upload("shards/mark", 0o600, lambda: mark)]
+    )
+    question = {"type": "compare", "files": {"shards/mark": hashlib.sha256(mark).hexdigest()}}
+    differing = cluster.ask(
+        {host.name: {**question, "folder": host.run_dir} for host in plan.hosts}
+    )
+    return {name for name, paths in differing.items() if not paths}

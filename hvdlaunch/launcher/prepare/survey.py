@@ -1,0 +1,119 @@
+"""What is learnt from the hosts before a plan: their facts, and how they reach one another."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+
+from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.facts import HostFacts
+from hvdlaunch.launcher.plan import network
+from hvdlaunch.launcher.plan.build import check_spec, make_plan
+from hvdlaunch.launcher.plan.commands import script_of, uses_job_interpreter
+from hvdlaunch.launcher.plan.devices import choose_devices, hosts_needed
+from hvdlaunch.launcher.plan.model import LaunchPlan, Problem, RunIdentity
+from hvdlaunch.launcher.prepare.trainer import inspect_trainer
+from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
+from hvdlaunch.launcher.transport.bootstrap import workdir_of
+
+_FACTS_SECONDS = 60
+_COUNTING_SECONDS = 600
+_DIAL_SECONDS = 4.0
+_LINGER_SECONDS = 0.3
+
+
+def prepare(cluster: Cluster, spec: JobSpec, run: RunIdentity, together: bool = True) -> LaunchPlan:
+    check_spec(spec, run)
+    cluster.connect(hosts_needed(spec), spec.connect_timeout)
+    return survey(cluster, spec, run, together=together)
+
+
+def survey(
+    cluster: Cluster,
+    spec: JobSpec,
+    run: RunIdentity,
+    together: bool = True,
+    needs_horovod: bool = False,
+) -> LaunchPlan:
+    """Plan from what the connected hosts really have, and let go of those that stay idle."""
+    needs = (
+        ["tensorflow", "horovod"]
+        if needs_horovod or spec.auto or spec.trainer or not spec.command
+        else []
+    )
+    facts = _gather_facts(cluster, spec, run, needs)
+    slots = choose_devices(spec, facts).slots
+    used = [host for host in spec.hosts if host.name in slots]
+    used_facts = {host.name: facts[host.name] for host in used}
+    cluster.release(facts.keys() - used_facts.keys())
+    interfaces, problems = _choose_interfaces(cluster, used, used_facts) if together else ({}, [])
+    inspected = inspect_trainer(
+        spec, lambda question: cluster.ask(dict.fromkeys(used_facts, question), _COUNTING_SECONDS)
+    )
+    plan = make_plan(spec, run, used_facts, interfaces, inspected)
+    return dataclasses.replace(plan, problems=(*plan.problems, *problems))
+
+
+def _gather_facts(
+    cluster: Cluster, spec: JobSpec, run: RunIdentity, needs: list[str]
+) -> dict[str, HostFacts]:
+    hosts, script = hosts_needed(spec), script_of(spec.command)
+    program = (
+        None if uses_job_interpreter(spec.command) or "{" in spec.command[0] else spec.command[0]
+    )
+    question = {
+        "type": "facts",
+        "script": script,
+        "needs": needs,
+        "run_dir": run.directory,
+        "program": program,
+        "files": [*spec.data.values(), *spec.eval_data.values(), *filter(None, [script])],
+        "gpus": spec.device != "cpu",
+        "mpi": spec.controller == "mpi",
+    }
+    answers = cluster.ask(
+        {host.name: {**question, "workdir": workdir_of(host), "env": host.env} for host in hosts},
+        _FACTS_SECONDS,
+    )
+    return {name: HostFacts.from_wire(fields) for name, fields in answers.items()}
+
+
+def _choose_interfaces(
+    cluster: Cluster, hosts: Sequence[HostSpec], facts: Mapping[str, HostFacts]
+) -> tuple[dict[str, str], list[Problem]]:
+    """Have the hosts call one another, unless they are all one machine."""
+    offered = network.candidates(hosts, facts)
+    if lacking := [host for host in hosts if not offered[host.name]]:
+        return {}, [network.without_interface(host, facts[host.name]) for host in lacking]
+    if network.one_machine(facts):
+        return network.choose(offered, {})
+    names = list(offered)
+    greetings = {name: os.urandom(16).hex() for name in names}
+    ports = cluster.ask(
+        {name: {"type": "greet", "greeting": greetings[name]} for name in names}, _FACTS_SECONDS
+    )
+    peers = {
+        name: {
+            "name": name,
+            "port": ports[name],
+            "greeting": greetings[name],
+            "addresses": [interface.address for interface in offered[name]],
+        }
+        for name in names
+    }
+
+    def dial(linger: float) -> tuple[dict[str, str], list[Problem]]:
+        question = {"type": "dial", "timeout": _DIAL_SECONDS, "linger": linger}
+        questions = {
+            name: {**question, "peers": [peers[peer] for peer in network.peers_of(names, index)]}
+            for index, name in enumerate(names)
+        }
+        return network.choose(offered, cluster.ask(questions, _FACTS_SECONDS))
+
+    chosen, problems = dial(_LINGER_SECONDS)
+    if problems:
+        chosen, problems = dial(_DIAL_SECONDS)  # The address that suits everyone may just be slow.
+    for name in names:
+        cluster.send(name, {"type": "stop greeting"})
+    return chosen, problems

@@ -1,0 +1,1 @@
+"""The run directory: its paths, its writer, its readers, and `fetch`."""

@@ -1,0 +1,105 @@
+"""Bring a run's results home: its folder and its checkpoints, from each host that has its own."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from typing import Any
+
+from hvdlaunch.errors import UsageError
+from hvdlaunch.launcher.cluster import transfer
+from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.runs.reader import Run
+from hvdlaunch.launcher.spec.model import HostSpec
+from hvdlaunch.shared.checksums import checksum
+from hvdlaunch.shared.text import count
+
+_LOGIN_SECONDS = 12
+_OURS = re.compile(r"shards|control|hosts|lock|run\.json|attempt-\d+")
+
+
+def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
+    """Files go to `hosts/HOST` in the run's folder. Returns whether every host was reached."""
+    record = run.record
+    logins = {host["name"]: host for host in record.get("spec", {}).get("hosts", [])}
+    plans = [run.plan(attempt) for attempt in range(len(record["attempts"]))]
+    places = {host["name"]: host for plan in plans for host in plan["hosts"]}
+    if record.get("slurm"):
+        say("a Slurm job's nodes cannot be reached from outside it; look on their shared disk")
+        return True
+    hosts = [
+        HostSpec(
+            name,
+            python=place["python"],
+            **{key: logins.get(name, {}).get(key) for key in ("user", "port", "key", "wrapper")},
+        )
+        for name, place in places.items()
+    ]
+    missing, paths = set(paths), [*paths, *_saved_by(run)]
+    seen: set[tuple[str, str]] = set()
+    with Cluster() as cluster:
+        absent = cluster.try_to_connect(hosts, _LOGIN_SECONDS)
+        for name, place in places.items():
+            if name in absent:
+                say(f"{name} is left out: {absent[name][0]}")
+                continue
+            question = {
+                "type": "list",
+                "folder": place["workdir"],
+                "paths": [place["run_dir"], *paths],
+            }
+            fetched = 0
+            for path, digest in cluster.ask({name: question})[name].items():
+                missing -= {each for each in missing if _lies_in(path, each, place["workdir"])}
+                relative = _place_of(path, place)
+                if relative is None:
+                    continue
+                target = os.path.join(run.folder, "hosts", name, relative)
+                # What a shared disk shows here already, or another host has given, is not copied.
+                if (relative, digest) not in seen and digest not in map(checksum, (path, target)):
+                    os.makedirs(os.path.dirname(target), exist_ok=True)
+                    with open(target + ".partial", "wb") as file:
+                        file.writelines(transfer.download(cluster, name, path))
+                    os.replace(target + ".partial", target)
+                    fetched += 1
+                seen.add((relative, digest))
+            where = f" to {os.path.join(run.folder, 'hosts', name)}" if fetched else ""
+            say(f"{name}: fetched {count(fetched, 'file')}{where}")
+    if missing and not absent:
+        raise UsageError(f"no host has a file at {', '.join(sorted(missing))}", "check --path")
+    if not seen:
+        say("the run saved nothing that hvdlaunch knows of; name the results with --path")
+    return not absent
+
+
+def _lies_in(path: str, asked: str, workdir: str) -> bool:
+    if asked.startswith("~"):  # Only the host knows where that is.
+        return asked[1:].rstrip("/") in path
+    return PurePosixPath(path).is_relative_to(os.path.normpath(os.path.join(workdir, asked)))
+
+
+def _place_of(path: str, host: dict[str, Any]) -> str | None:
+    """Where a host's file goes below its folder here, or None if it is hvdlaunch's own."""
+    file = PurePosixPath(os.path.normpath("/" + path.lstrip("/")))
+    if file.is_relative_to(host["run_dir"]):
+        inside = file.relative_to(host["run_dir"])
+        return None if _OURS.fullmatch(inside.parts[0]) else str(inside)
+    return str(file.relative_to(host["workdir"] if file.is_relative_to(host["workdir"]) else "/"))
+
+
+def _saved_by(run: Run) -> set[str]:
+    """The folders of its checkpoints, and the models that its script saved."""
+    paths = set()
+    for attempt in range(len(run.record["attempts"])):
+        log = os.path.join(run.folder, f"attempt-{attempt}", "events.jsonl")
+        if os.path.exists(log):
+            with open(log, encoding="utf-8") as file:
+                for event in (json.loads(line) for line in file if line.endswith("\n")):
+                    if event["kind"] == "checkpointed":
+                        paths.add(os.path.dirname(event["detail"]["path"]))
+                    elif event["kind"] == "saved":
+                        paths.add(event["detail"]["path"])
+    return paths

@@ -1,0 +1,197 @@
+"""A run's folder on the launcher's machine: its record, its lock, and each attempt's files."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import time
+from typing import IO, Any
+
+from hvdlaunch import __version__
+from hvdlaunch.errors import UsageError
+from hvdlaunch.launcher.attempt.events import Event, Outcome
+from hvdlaunch.launcher.masking import masked
+from hvdlaunch.launcher.plan.describe import as_json
+from hvdlaunch.launcher.plan.model import LaunchPlan, RunIdentity
+from hvdlaunch.launcher.schedulers.slurm import batchjob
+from hvdlaunch.launcher.spec.model import JobSpec
+
+RUN_FORMAT = 1
+POINTER = "head.json"
+"""Present if the launcher is on a head. The rest of the folder is then a copy."""
+RUNS = os.path.join(".hvdlaunch", "runs")
+
+
+def registry() -> str:
+    """A folder of links to this user's runs."""
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(home, "hvdlaunch", "runs")
+
+
+def register(folder: str) -> None:
+    """So that `status` finds the run from any directory."""
+    folder = os.path.abspath(folder)
+    with contextlib.suppress(OSError):
+        os.makedirs(registry(), mode=0o700, exist_ok=True)
+        os.symlink(
+            folder, os.path.join(registry(), hashlib.sha256(os.fsencode(folder)).hexdigest()[:16])
+        )
+
+
+def read_record(folder: str) -> dict[str, Any] | None:
+    path = os.path.join(folder, "run.json")
+    try:
+        with open(path, encoding="utf-8") as file:
+            record: dict[str, Any] = json.load(file)
+        if record["format"] > RUN_FORMAT:
+            raise UsageError(f"{path} was written by a newer hvdlaunch", "upgrade hvdlaunch")
+        if isinstance(record["id"], str) and isinstance(record["attempts"], list):
+            return record
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}", "choose another --name") from None
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise UsageError(
+        f"{path} is damaged", "choose another --name, and add --resume to keep the checkpoints"
+    )
+
+
+class RunDirectory:
+    """Nothing is written until `begin`, so a plan or a failed check leaves no trace."""
+
+    def __init__(self, spec: JobSpec) -> None:
+        new_id = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
+        # A requeued job runs the same command again, and must find the same folder.
+        node = spec.hosts[0].slurm
+        chain = f"slurm-{batchjob.origin(node.job)}-{_digest(spec)}" if node else None
+        batch = "SLURM_TASK_PID" in os.environ and not os.isatty(0)
+        self._given = spec.run_dir or os.path.join(
+            RUNS, spec.name or (chain if batch else None) or new_id
+        )
+        self.path = os.path.expanduser(self._given)
+        self._lock: IO[str] | None = None
+        self._registered = False
+        self._stored = read_record(self.path)
+        self._record: dict[str, Any] = {"id": new_id, "attempts": [], **(self._stored or {})}
+        requeued = chain and chain == self._record.get("slurm") and batchjob.requeues()
+        self._record["slurm"] = chain
+        if spec.fresh and not requeued:  # A new identity makes the old checkpoints another run's.
+            self._record.update(id=new_id, base_lr=None, base_batch_size=None, trainer=None)
+        self._record["name"] = spec.name or os.path.basename(os.path.abspath(self.path))
+
+    @property
+    def identity(self) -> RunIdentity:
+        record = self._record
+        attempt = len(record["attempts"])
+        stored = record.get("base_lr"), record.get("base_batch_size")
+        return RunIdentity(
+            record["id"], self._given, attempt, *stored, trainer=record.get("trainer")
+        )
+
+    @property
+    def attempt_folder(self) -> str:
+        return os.path.join(self.path, f"attempt-{len(self._record['attempts']) - 1}")
+
+    def claim(self) -> None:
+        """Create the folder, and hold it against other launchers until `close`."""
+        if self._lock:
+            return
+        try:
+            os.makedirs(self.path, mode=0o700, exist_ok=True)
+            self._lock = open(os.path.join(self.path, "lock"), "w", opener=_privately)  # noqa: SIM115 - held open
+        except OSError as error:
+            raise UsageError(
+                f"cannot use {self.path} as the run's folder: {error.strerror}",
+                "give --run-dir a folder that you can write to",
+            ) from None
+        taken = False
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Some cluster file systems have no locks at all.
+            taken = error.errno in (errno.EAGAIN, errno.EACCES)
+        if taken or read_record(self.path) != self._stored:
+            self.close()
+            raise UsageError(
+                f"the run in {self.path} is already running",
+                "wait for it, or choose another --name",
+            )
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+
+    def begin(self, plan: LaunchPlan, checksums: dict[str, str]) -> None:
+        self.claim()
+        with contextlib.suppress(OSError):  # The run is no longer, or not yet, on a head.
+            os.remove(os.path.join(self.path, POINTER))
+        attempt: dict[str, Any] = {
+            "started": time.time(),
+            "hvdlaunch": __version__,
+            "data": checksums,
+        }
+        attempt["versions"] = {
+            host.name: {"python": host.facts.python_version}
+            | {name: each.version for name, each in host.facts.packages.items()}
+            for host in plan.hosts
+        }
+        if not self._registered:
+            self._record["spec"] = masked(
+                {**dataclasses.asdict(plan.spec), "given": sorted(plan.spec.given)}
+            )
+            self._registered = True
+            register(self.path)
+        self._record["attempts"] = [*self._record["attempts"], attempt]
+        self._record.update(
+            state="running",
+            status=None,
+            base_lr=plan.base_lr,
+            base_batch_size=plan.scaling.base_batch,
+            trainer=plan.trainer and plan.trainer.memory,
+        )
+        with contextlib.suppress(OSError):
+            os.makedirs(self.attempt_folder, mode=0o700, exist_ok=True)
+        save_json(os.path.join(self.attempt_folder, "plan.json"), masked(as_json(plan)))
+        self._save_record()
+
+    def log(self, event: Event) -> None:
+        path = os.path.join(self.attempt_folder, "events.jsonl")
+        with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
+            file.write(json.dumps(event._asdict()) + "\n")
+
+    def end(self, outcome: Outcome) -> None:
+        self._record["attempts"][-1].update(outcome._asdict(), ended=time.time())
+        self._save_record()
+
+    def finish(self, outcome: Outcome) -> None:
+        self._record.update(state=outcome.state, status=outcome.status, report=outcome.report)
+        self._save_record()
+
+    def _save_record(self) -> None:
+        save_json(os.path.join(self.path, "run.json"), {**self._record, "format": RUN_FORMAT})
+
+
+def _digest(spec: JobSpec) -> str:
+    """Tells apart the runs of one job script."""
+    options = [(name, getattr(spec, name)) for name in sorted(spec.given)]
+    return hashlib.sha256(ascii(options).encode()).hexdigest()[:6]
+
+
+def _privately(path: str, flags: int) -> int:
+    """The user may have chosen a folder that others can enter."""
+    return os.open(path, flags, 0o600)
+
+
+def save_json(path: str, content: Any) -> None:
+    """Atomic. A full disk costs the record its latest state, and never costs the training."""
+    with contextlib.suppress(OSError):
+        with open(path + ".partial", "w", encoding="utf-8", opener=_privately) as file:
+            json.dump(content, file, indent=1)
+        os.replace(path + ".partial", path)

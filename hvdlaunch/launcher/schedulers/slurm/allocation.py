@@ -1,0 +1,79 @@
+"""The nodes, GPUs and CPUs that Slurm has granted to the job that the launcher runs in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from hvdlaunch.errors import HostError, UsageError
+from hvdlaunch.launcher import ranges
+from hvdlaunch.launcher.schedulers.slurm import commands
+from hvdlaunch.launcher.spec.model import SlurmNode
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell have step numbers above it.
+
+
+def job_id(environ: Mapping[str, str]) -> str | None:
+    """A shell that SSH has brought into a job has its number but no nodes, and does not count."""
+    return environ.get("SLURM_JOB_ID") if environ.get("SLURM_JOB_NODELIST") else None
+
+
+def is_extra_task(environ: Mapping[str, str]) -> bool:
+    """Whether `srun hvdlaunch` has started this launcher beside a first one."""
+    step = environ.get("SLURM_STEP_ID", "")
+    in_step = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP
+    return in_step and environ.get("SLURM_PROCID", "0") != "0"
+
+
+def repeated_counts(text: str) -> list[int]:
+    """`2(x3),1` gives 2, 2, 2 and 1."""
+    counts: list[int] = []
+    for item in text.split(","):
+        match = re.fullmatch(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", item)
+        if not match:
+            raise UsageError(f"cannot read Slurm's counts {text[:100]!r}", "give --hosts instead")
+        ranges.check_count(len(counts) + int(match[2] or 1))
+        counts += [int(match[1])] * int(match[2] or 1)
+    return counts
+
+
+def granted_gpus(description: str) -> dict[str, int]:
+    """Each node's number of GPUs. No variable tells of nodes but the first."""
+    found = {}
+    for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*GRES=(.*)$", description, re.MULTILINE):
+        gpus = re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:([0-9]+)(?=[(,]|$)", resources.strip())
+        found.update(dict.fromkeys(ranges.expand_list(nodes), sum(map(int, gpus))))
+    return found
+
+
+def allocated_nodes(environ: Mapping[str, str], named: Sequence[str] = ()) -> dict[str, SlurmNode]:
+    """Slurm is left alone if the user has `named` hosts, and none of them is one of its nodes."""
+    if int(environ.get("SLURM_HET_SIZE", "1")) > 1 and not named:
+        raise UsageError(
+            "this is a heterogeneous Slurm job, which hvdlaunch cannot span",
+            "ask for all nodes in one component; they may still differ in their numbers of GPUs",
+        )
+    job = job_id(environ)
+    if job is None:
+        return {}
+    names = ranges.expand_list(environ["SLURM_JOB_NODELIST"])
+    if named and not set(named) & set(names):
+        return {}
+    try:
+        description = commands.describe_job(job)
+    except HostError as error:
+        raise HostError(
+            f"cannot look up Slurm job {job}: {error.message}",
+            "to train on this machine without Slurm, add --hosts localhost",
+        ) from None
+    gpus = granted_gpus(description)
+    cpus = repeated_counts(environ.get("SLURM_JOB_CPUS_PER_NODE", f"1(x{len(names)})"))
+    # Where no tasks were asked for, Slurm counts one for each CPU. We take one for each node.
+    asked = "SLURM_NTASKS" in environ or "SLURM_NTASKS_PER_NODE" in environ
+    tasks = repeated_counts(environ.get("SLURM_TASKS_PER_NODE", "1")) if asked else []
+    if len(tasks) != len(names):  # as also in a step on only some of the nodes
+        tasks = [1] * len(names)
+    return {
+        name: SlurmNode(job, cpus[min(index, len(cpus) - 1)], tasks[index], gpus.get(name, 0))
+        for index, name in enumerate(names)
+    }

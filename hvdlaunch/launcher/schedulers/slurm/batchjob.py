@@ -1,0 +1,191 @@
+"""The launcher's Slurm job over time: when it will end, and how it goes on after a drain."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import threading
+import time
+from collections.abc import Callable
+
+from hvdlaunch.errors import HostError
+from hvdlaunch.launcher.schedulers.slurm import commands
+
+_MARGIN_SECONDS = 30
+_RECHECK_SECONDS = 300  # Somebody may change the limit, and the controller is shared by many.
+_ORIGIN, _RESUBMITS = "HVDLAUNCH_SLURM_ORIGIN", "HVDLAUNCH_SLURM_REQUEUES"
+# What may have been given on sbatch's command line, and so is not in the script.
+_RESOURCES = {
+    "JobName": "job-name",
+    "Partition": "partition",
+    "Account": "account",
+    "QOS": "qos",
+    "TimeLimit": "time",
+    "Features": "constraint",
+    "Reservation": "reservation",
+    "ExcNodeList": "exclude",
+    "ReqNodeList": "nodelist",
+    "MinMemoryCPU": "mem-per-cpu",
+    "MinMemoryNode": "mem",
+    "WorkDir": "chdir",
+    "StdOut": "output",
+    "StdErr": "error",
+}
+_FROM_VARIABLES = (
+    *("ntasks", "ntasks-per-node", "cpus-per-task", "cpus-per-gpu", "mem-per-gpu"),
+    *("gpus", "gpus-per-node", "gpus-per-task"),
+)
+
+
+def origin(job: str) -> str:
+    """The number of the first job in this chain of resubmissions."""
+    return os.environ.get(_ORIGIN, job)
+
+
+def requeues() -> int:
+    return sum(int(os.environ.get(name) or 0) for name in ("SLURM_RESTART_COUNT", _RESUBMITS))
+
+
+def drain_time(start: float, end: float, grace: float) -> float:
+    """Early enough for the grace period, but never before two thirds of the time are used."""
+    return end - min(grace + _MARGIN_SECONDS, (end - start) / 3)
+
+
+def watch_time_limit(
+    job: str, grace: float, over: threading.Event, on_due: Callable[[], None]
+) -> None:
+    """Call `on_due` when it is time to drain, unless `over` is set first."""
+    due = float("inf")
+    while True:
+        with contextlib.suppress(HostError):
+            known = commands.fields(commands.describe_job(job))
+            start, end = known.get("StartTime", ""), known.get("EndTime", "")
+            due = (
+                drain_time(int(start), int(end), grace)
+                if start.isdigit() and end.isdigit()
+                else float("inf")
+            )
+        if time.time() >= due:
+            on_due()
+            return
+        if over.wait(min(due - time.time(), _RECHECK_SECONDS)):
+            return
+
+
+def carry_on(job: str, warned: bool, most: int, say: Callable[[str], None]) -> bool:
+    """After a drain, arrange for the job to go on if it should. True if it has been requeued.
+
+    `warned` tells the time limit or a warning signal from SIGTERM, which scancel sends too.
+    """
+    known = commands.fields(commands.describe_job(job))
+    if known.get("BatchFlag", "0") == "0" or known.get("JobState") != "RUNNING":
+        return False
+    if warned or known.get("PreemptTime", "").isdigit():
+        if requeues() >= most:
+            say(f"not requeued: the job has reached --max-requeues {most}")
+        elif known.get("Requeue") == "1" and _requeue(job):
+            say(f"Slurm job {job} is requeued, and will resume")
+            return True
+        else:
+            _resubmit(job, known, say)
+            return False
+    _hold_dependents(job, say)
+    return False
+
+
+def await_requeue() -> None:
+    """Slurm is about to end the script. Its next line must not run as if training were done."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    time.sleep(60)
+
+
+def _requeue(job: str) -> bool:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # It comes at once, and we have more to say.
+    try:
+        commands.run("scontrol", "requeue", job)
+    except HostError:
+        return False
+    return True
+
+
+def _resubmit(job: str, known: dict[str, str], say: Callable[[str], None]) -> None:
+    options = [
+        f"--{flag}={known[name]}"
+        for name, flag in _RESOURCES.items()
+        if known.get(name, "0") != "0"
+    ]
+    for flag in _FROM_VARIABLES:
+        if value := os.environ.get("SLURM_" + flag.upper().replace("-", "_")):
+            options.append(f"--{flag}={value}")
+    if "TresPerNode" in known and "SLURM_GPUS_PER_NODE" not in os.environ:
+        options.append("--gres=" + re.sub(r"gres[:/]", "", known["TresPerNode"]))
+    options += ["--exclusive"] if known.get("OverSubscribe") == "NO" else []
+    options += [f"--array={os.environ['SLURM_ARRAY_TASK_ID']}"] if "ArrayTaskId" in known else []
+    options += [
+        f"--nodes={known['NumNodes']}",
+        f"--dependency=afterany:{job}",
+        "--open-mode=append",
+    ]
+    env = {
+        name: value
+        for name, value in commands.step_environment().items()
+        if name == "SLURM_CONF" or not name.startswith("SLURM")
+    }
+    env |= {_ORIGIN: origin(job), _RESUBMITS: str(requeues() + 1)}
+    try:
+        script = commands.run("scontrol", "write", "batch_script", job, "-")
+        submit = [
+            "sbatch",
+            "--parsable",
+            "--export=ALL",
+            *options,
+            "/dev/stdin",
+            *_arguments(known),
+        ]
+        successor = commands.run(*submit, feed=script, env=env).strip().partition(";")[0]
+    except HostError:
+        _hold_dependents(job, say)
+        raise
+    say(f"Slurm job {job} cannot be requeued, so it was submitted again as job {successor}")
+    for dependent, condition in _dependents(job):
+        if dependent != successor:
+            moved = re.sub(rf"(?<=:){job}\b", successor, re.sub(r"\(\w+\)", "", condition))
+            commands.run("scontrol", "update", f"JobId={dependent}", f"Dependency={moved}")
+
+
+def _arguments(known: dict[str, str]) -> list[str]:
+    """The script's own. Slurm joins them with spaces, so its shell is the better source."""
+    with (
+        contextlib.suppress(OSError, KeyError),
+        open(f"/proc/{os.environ['SLURM_TASK_PID']}/cmdline", "rb") as file,
+    ):
+        words = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
+        for index, word in enumerate(words):
+            if word.endswith("/slurm_script"):
+                return words[index + 1 :]
+    words = known.get("Command", "").split(" ")
+    ends = (end for end in range(1, len(words) + 1) if os.path.exists(" ".join(words[:end])))
+    return words[next(ends, 1) :]
+
+
+def _dependents(job: str) -> list[tuple[str, str]]:
+    queue = commands.run(
+        "squeue", "--noheader", f"--user={os.getuid()}", "--states=PD", "--format=%A %E"
+    )
+    waiting = (line.strip().partition(" ") for line in queue.splitlines())
+    return [
+        (number, condition)
+        for number, _, condition in waiting
+        if re.search(rf":{job}\b", condition)
+    ]
+
+
+def _hold_dependents(job: str, say: Callable[[str], None]) -> None:
+    """A script that goes on after hvdlaunch may yet end with status 0, and release them."""
+    if os.environ.get("SLURM_TASK_PID") != str(os.getpid()):
+        for dependent, condition in _dependents(job):
+            if re.search(rf"afterok(:\d+)*:{job}\b", condition):
+                commands.run("scontrol", "hold", dependent)
+                say(f"job {dependent} waits for this unfinished run, so it is on hold")

@@ -1,0 +1,284 @@
+"""What the user asked for. Every option is declared here, and nowhere else."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hvdlaunch.launcher.spec import clusters, readers, values
+from hvdlaunch.launcher.spec.options import option, options_of
+from hvdlaunch.launcher.spec.presets import Preset
+from hvdlaunch.launcher.spec.readers import GpuChoice
+from hvdlaunch.launcher.spec.values import Value
+from hvdlaunch.shared.rates import SCALINGS
+
+SPEC_FORMAT = 1
+MAX_RANKS = 1 << 16
+MAX_RANKS_PER_HOST = 1024
+
+
+class SlurmNode(NamedTuple):
+    """What the launcher's Slurm job holds on one node."""
+
+    job: str
+    cpus: int
+    tasks: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class HostSpec:
+    name: str
+    ranks: int | None = None
+    """None: one for each GPU."""
+    slurm: SlurmNode | None = None
+    is_head: bool = False
+    """The launcher has been sent to this host."""
+
+    user: str | None = option(readers.user, "NAME", "Log in as this user.", flags=("--ssh-user",))
+    port: int | None = option(
+        values.integer(1, 65535), "N", "The SSH port.", flags=("--ssh-port", "-p")
+    )
+    key: str | None = option(
+        values.word, "FILE", "The SSH private key.", flags=("--ssh-identity-file", "-i")
+    )
+    python: str | None = option(values.word, "PATH", "The job's interpreter on each host.")
+    workdir: str | None = option(
+        values.word, "DIR", "The working directory on each host. [default: this one]"
+    )
+    activate: str | None = option(
+        values.word, "LINE", "Run this in a bash login shell first, as in 'module load cuda'."
+    )
+    wrapper: str | None = option(
+        readers.shell_line, "LINE", "Run inside this, as in 'apptainer exec --nv IMAGE'."
+    )
+    env: dict[str, str] = option(
+        readers.variables,
+        "NAME[=VALUE]",
+        "Set a variable for the ranks, or forward it from here.",
+        flags=("--env", "-x"),
+        repeatable=True,
+    )
+    interface: str | None = option(
+        readers.interface,
+        "NAME",
+        "The network interface between hosts. [default: found by trial]",
+        flags=("--interface", "--network-interface", "--network-interfaces"),
+    )
+    gpus: GpuChoice = option(
+        readers.gpus,
+        "LIST|N|free",
+        "Which GPUs of each host: a list such as 4-7, how many, or the free ones.",
+        default=GpuChoice(),
+    )
+
+    @property
+    def is_local(self) -> bool:
+        """Whether this is the launcher's own machine and account, which needs no SSH."""
+        own = os.uname().nodename
+        names = ("localhost", "127.0.0.1", "::1", own.lower(), own.lower().partition(".")[0])
+        login = self.user or self.port or self.key
+        return self.is_head or (self.name.lower() in names and not login)
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    hosts: tuple[HostSpec, ...]
+    given: frozenset[str] = frozenset()
+    """The options below that the user set. The others yield to what a script asks for."""
+    trainer: Preset | None = None
+    """What `preset` names, or the command is recognised as."""
+    notes: tuple[str, ...] = ()
+    """What was made of the options, to be said aloud."""
+
+    command: tuple[str, ...] = option(readers.command, "", "What to run.", default=(), flags=())
+
+    ranks: int | None = option(
+        values.integer(1),
+        "N",
+        "Use only this many of the slots.",
+        flags=("--ranks", "-np", "--num-proc"),
+    )
+    device: str = option(
+        values.choice("auto", "gpu", "cpu"),
+        "auto|gpu|cpu",
+        "auto: GPUs if any host has NVIDIA hardware.",
+        default="auto",
+    )
+    auto: bool = option(
+        values.switch,
+        None,
+        "Distribute a Keras script that was written for one GPU.",
+        default=False,
+    )
+    preset: str | None = option(
+        values.word,
+        "NAME|FILE",
+        "deepspeech, opennmt, none, or your own. [default: by the command]",
+    )
+    isolate_gpus: bool = option(
+        values.switch, None, "Show each rank only its own GPU.", default=False
+    )
+
+    no_preload: bool = option(
+        values.switch, None, "Have each rank import TensorFlow by itself.", default=False
+    )
+    batch_size: int | None = option(values.integer(1), "N", "Examples per rank and step.")
+    accumulate: int | None = option(values.integer(1), "N", "Steps per update of the weights.")
+    global_batch_size: int | None = option(
+        values.integer(1), "N", "Fix the effective batch, and derive the rest."
+    )
+    lr: float | None = option(values.positive, "RATE", "The rate that suits the base batch.")
+    base_batch_size: int | None = option(
+        values.integer(1), "N", "The batch that --lr was tuned for. [default: --batch-size]"
+    )
+    lr_scaling: str = option(
+        values.choice(*SCALINGS),
+        "|".join(SCALINGS),
+        "How the rate grows with the effective batch.",
+        default="linear",
+    )
+    warmup_epochs: float = option(
+        values.non_negative, "N", "Ramp from --lr to the scaled rate.", default=0.0
+    )
+
+    data: dict[str, str] = option(
+        readers.manifests,
+        "NAME=PATH",
+        "Cut a manifest into shards of equal length, as {data.NAME}.",
+        repeatable=True,
+    )
+    eval_data: dict[str, str] = option(
+        readers.manifests,
+        "NAME=PATH",
+        "Cut a manifest so that each row appears once.",
+        repeatable=True,
+    )
+    seed: int = option(values.integer(0), "N", "Seeds the order of the data.", default=0)
+
+    sync: bool = option(
+        values.switch,
+        None,
+        "Send this directory to the hosts, except what .gitignore lists.",
+        default=False,
+    )
+    sync_limit: float = option(
+        values.positive, "MB", "The most that --sync may send.", default=100.0
+    )
+
+    name: str | None = option(readers.run_name, "NAME", "The run's name. Use it again to resume.")
+    run_dir: str | None = option(
+        values.word, "DIR", "The run's folder. [default: .hvdlaunch/runs/NAME]"
+    )
+    resume: bool = option(
+        values.switch, None, "Continue from another run's checkpoints.", default=False
+    )
+    fresh: bool = option(
+        values.switch, None, "Start anew, leaving earlier checkpoints as they are.", default=False
+    )
+    grace: float = option(
+        values.non_negative, "SECONDS", "Time to checkpoint when drained.", default=120.0
+    )
+    hang_timeout: float = option(
+        values.non_negative,
+        "SECONDS",
+        "Stop if no rank does anything for this long; 0 never.",
+        default=600.0,
+    )
+    max_restarts: int = option(values.integer(0), "N", "Start again after a failure.", default=0)
+    min_ranks: int | None = option(
+        values.integer(1),
+        "N",
+        "Go on without a lost host if N ranks are left.",
+        flags=("--min-ranks", "--min-np", "--min-num-proc"),
+    )
+    resume_args: dict[str, str | None] = option(
+        readers.changed_flags,
+        "",
+        "Flags that change after the first attempt.",
+        flags=(),
+        repeatable=True,
+    )
+    detach: bool = option(values.switch, None, "Return once the job has started.", default=False)
+    head: str | None = option(
+        values.word, "HOST", "Run the launcher itself on this one of the hosts."
+    )
+    on_finish: str | None = option(
+        readers.shell_line, "LINE", "Run this here when the job has ended."
+    )
+    independent: bool = option(
+        values.switch, None, "The ranks are meant to train separate models.", default=False
+    )
+    idle_warning: float = option(
+        values.positive,
+        "SECONDS",
+        "Warn if a busy rank leaves its GPU idle this long.",
+        default=300.0,
+    )
+    controller: str = option(
+        values.choice("gloo", "mpi"),
+        "gloo|mpi",
+        "What coordinates Horovod's ranks.",
+        default="gloo",
+    )
+    max_requeues: int = option(
+        values.integer(0), "N", "How often a Slurm job may requeue itself.", default=20
+    )
+    sbatch: dict[str, str | None] = option(
+        readers.sbatch_options, "", "Options for `hvdlaunch sbatch`.", flags=(), repeatable=True
+    )
+    connect_timeout: float = option(
+        values.positive,
+        "SECONDS",
+        "Time to log in to a host.",
+        default=12.0,
+        flags=("--connect-timeout", "--start-timeout"),
+    )
+    skip_check: dict[str, bool] = option(
+        readers.names, "NAME", "Go on although this check fails.", repeatable=True
+    )
+    mpi_args: tuple[str, ...] = option(
+        readers.command, "LINE", "More options for mpirun.", default=(), hidden=True
+    )
+    output_filename: str | None = option(
+        values.word, "DIR", "Also write DIR/rank.N/stdout and stderr.", hidden=True
+    )
+    verbose: bool = option(values.switch, None, "Print the plan.", default=False, hidden=True)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where the hosts and the other options come from."""
+
+    hosts: Value | None = option(
+        lambda value: value,
+        "LIST",
+        "[user@]host[:ranks], comma-separated; ranges as in gpu[01-04]:8. [default: this machine]",
+        flags=("--hosts", "-H"),
+    )
+    hostfile: str | None = option(
+        values.word, "FILE", "A file of hosts.", flags=("--hostfile", "-hostfile")
+    )
+    config: str | None = option(values.word, "FILE", "A YAML spec. [default: ./hvdlaunch.yaml]")
+    cluster: clusters.Triple | None = option(
+        clusters.triple,
+        "P:W:G",
+        "Servers, workers and GPUs per worker on this machine.",
+        hidden=True,
+    )
+    worker_hosts: Value | None = option(
+        clusters.workers,
+        "LIST",
+        "One rank for each host:port.",
+        flags=("--worker-hosts", "--worker_hosts"),
+        hidden=True,
+    )
+    ps_hosts: Value | None = option(
+        lambda value: value, "LIST", "Not needed.", flags=("--ps-hosts", "--ps_hosts"), hidden=True
+    )
+
+
+SOURCE_OPTIONS = options_of(Sources)
+HOST_OPTIONS = options_of(HostSpec)
+JOB_OPTIONS = options_of(JobSpec)

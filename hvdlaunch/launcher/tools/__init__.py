@@ -1,0 +1,1 @@
+"""Commands that run jobs of their own: `doctor`, `bench` and `setup`."""

@@ -1,1 +1,0 @@
-"""The process that imports TensorFlow once, and forks a host's ranks. See `agent.preloader`."""

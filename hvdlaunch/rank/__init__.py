@@ -1,0 +1,1 @@
+"""What runs inside the training process, on Python 3.6 or later."""

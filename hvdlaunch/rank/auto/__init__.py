@@ -1,0 +1,1 @@
+"""`--auto` distributes a script that was written for one GPU."""

@@ -1,0 +1,1 @@
+"""Watches any script and reports to the agent. It uses the standard library only."""

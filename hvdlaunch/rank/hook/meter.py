@@ -1,0 +1,57 @@
+"""For `hvdlaunch bench`: time the updates of any script on its first rank, and then end it."""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import time
+from typing import Any, Callable, List, Tuple
+
+from hvdlaunch.errors import EXIT_DRAINED
+from hvdlaunch.rank.hook import channel
+
+_UNTIMED_UPDATES = 3  # They build the graph and tune the kernels.
+_POLL_SECONDS = 0.05
+
+
+def start(optimizer: Any, seconds: float) -> None:
+    seen: List[Tuple[float, int]] = []
+    count = _counter(optimizer)
+
+    def report() -> None:
+        if len(seen) > 1:
+            (begin, first), (end, last) = seen[0], seen[-1]
+            channel.report("measured", updates_per_second=(last - first) / (end - begin))
+
+    def watch() -> None:
+        before = count()
+        while len(seen) < 2 or seen[-1][0] - seen[0][0] < seconds:
+            time.sleep(_POLL_SECONDS)
+            updates = count()
+            if updates >= before + _UNTIMED_UPDATES and (not seen or updates != seen[-1][1]):
+                seen.append((time.monotonic(), updates))
+        report()
+        os._exit(EXIT_DRAINED)
+
+    atexit.register(report)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _counter(optimizer: Any) -> Callable[[], int]:
+    """An optimizer counts its own updates. Under TensorFlow 1, each run of a session is one."""
+    tf = sys.modules["tensorflow"]
+    with tf.init_scope():
+        if tf.executing_eagerly() and hasattr(optimizer, "iterations"):
+            return lambda: int(optimizer.iterations.numpy())
+    runs = [0]
+    original = tf.compat.v1.Session.run
+
+    @functools.wraps(original)
+    def run(session: Any, fetches: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = original(session, fetches, *arguments, **keywords)
+        runs[0] += isinstance(fetches, (list, tuple, dict))  # and not an initializer
+        return result
+
+    tf.compat.v1.Session.run = run
+    return lambda: runs[0]

@@ -1,0 +1,50 @@
+"""Python runs this at the start of every process of a rank, from the bundle on its PYTHONPATH.
+
+It must cost nothing and change nothing in a process that does not train, so it only leaves a
+finder that wakes the hook when TensorFlow, Keras or Horovod is first imported.
+"""
+
+import os
+import sys
+
+_WAKERS = ("tensorflow", "horovod", "keras", "tf_keras")
+
+
+class _Tripwire:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        others = (
+            [finder for finder in sys.meta_path if id(finder) != id(self)]
+            if name in _WAKERS
+            else sys.meta_path
+        )
+        if len(others) < len(sys.meta_path):
+            # A new list, since the import system is walking the old one.
+            sys.meta_path = others
+            import importlib.util
+
+            from hvdlaunch.rank.hook import startup as hook
+
+            hook.wake()
+            return importlib.util.find_spec(name)  # now through the hook's own finder
+        return None
+
+
+def _run_the_shadowed_one() -> None:
+    here = os.path.dirname(__file__)
+    ours = sys.modules.pop(__name__)
+    place = sys.path.index(here)
+    del sys.path[place]
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.path.insert(place, here)
+        sys.modules.setdefault(__name__, ours)
+
+
+if __name__ == "sitecustomize":
+    if "HVDLAUNCH_SOCKET" in os.environ:
+        sys.meta_path.insert(0, _Tripwire())  # type: ignore[arg-type]
+    _run_the_shadowed_one()

@@ -1,0 +1,90 @@
+"""Mend `horovod.tensorflow`: broadcasts, the gradient tapes and batch normalisation."""
+
+import functools
+import inspect
+from typing import Any, Set
+
+import tensorflow as tf
+
+from hvdlaunch.rank.hook.imports import replace_everywhere
+from hvdlaunch.rank.horovod_fixes import elastic
+from hvdlaunch.rank.keras.compat import KERAS_3, raw
+
+reduced_by_a_tape: Set[int] = set()
+"""The ids of the tf.Variables whose gradients a DistributedGradientTape has reduced."""
+
+
+class _CallableList(list):  # type: ignore[type-arg]
+    def __call__(self) -> Any:
+        return self
+
+
+def mend(hvd: Any) -> None:
+    elastic.mend(hvd)
+    if not KERAS_3:
+        return
+    from hvdlaunch.rank.horovod_fixes import batch_norm
+
+    _restore_keras_2_names()
+    _avoid_xla(hvd)
+    replace_everywhere("horovod", hvd.broadcast_variables, _broadcast(hvd.broadcast_variables))
+    replace_everywhere("horovod", hvd.SyncBatchNormalization, batch_norm.SyncBatchNormalization)
+    hvd._make_allreduce_grads_fn = _for_tapes(hvd._make_allreduce_grads_fn)
+
+
+def _restore_keras_2_names() -> None:
+    """What Horovod, and scripts after its examples, expect of variables and optimizers."""
+    optimizers = tf.keras.optimizers
+    tf.keras.Variable.ref = lambda variable: variable._value.ref()
+    tf.keras.Variable._as_graph_element = lambda variable: variable._value._as_graph_element()
+    optimizers.Optimizer.lr = property(lambda optimizer: optimizer.learning_rate)
+    for kind in (optimizers.Optimizer, optimizers.LossScaleOptimizer):
+        kind.variables = property(
+            lambda optimizer, listed=kind.variables.fget: _CallableList(listed(optimizer))  # type: ignore[misc]
+        )
+
+    original = tf.keras.layers.BatchNormalization.__init__
+
+    @functools.wraps(original)
+    def init(layer: Any, *arguments: Any, fused: Any = None, **keywords: Any) -> None:
+        """`fused` only chose a kernel."""
+        original(layer, *arguments, **keywords)
+
+    vars(init)["__signature__"] = inspect.signature(original)  # which Keras reads
+    tf.keras.layers.BatchNormalization.__init__ = init
+
+
+def _avoid_xla(hvd: Any) -> None:
+    """Keras turns XLA on by itself wherever there is a GPU, and it cannot run a collective."""
+    original = tf.keras.Model._resolve_auto_jit_compile
+    tf.keras.Model._resolve_auto_jit_compile = lambda model: (
+        not (hvd.is_initialized() and hvd.size() > 1) and original(model)
+    )
+
+
+def _broadcast(original: Any) -> Any:
+    @functools.wraps(original)
+    def broadcast_variables(variables: Any, *arguments: Any, **keywords: Any) -> Any:
+        # With the state of the random generators, all ranks would draw the same dropout masks.
+        kept = [raw(each) for each in variables if each.name != "seed_generator_state"]
+        if len({each.name for each in kept}) < len(kept):  # In place, they are paired by name.
+            arguments, keywords["inplace"] = arguments[:2], False
+        return original(kept, *arguments, **keywords)
+
+    return broadcast_variables
+
+
+def _for_tapes(original: Any) -> Any:
+    def make(*arguments: Any) -> Any:
+        *first, groups, process_set = arguments
+        # Horovod finds a listed group's members by name, and names are no longer unique.
+        reduce = original(*first, None if isinstance(groups, list) else groups, process_set)
+
+        def reduce_raw(gradients: Any, sources: Any, *rest: Any) -> Any:
+            sources = list(map(raw, sources))
+            reduced_by_a_tape.update(id(each) for each in sources if isinstance(each, tf.Variable))
+            return reduce(gradients, sources, *rest)
+
+        return reduce_raw
+
+    return make

@@ -1,0 +1,178 @@
+"""Mend `horovod._keras`: DistributedOptimizer in all its forms, and load_model.
+
+Keras 3 calls none of the methods in which Horovod reduces. This uses the library's Reducer.
+"""
+
+import functools
+import sys
+from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.horovod_fixes.core import reduced_by_a_tape
+from hvdlaunch.rank.keras.compat import KERAS_3, innermost, raw
+from hvdlaunch.rank.keras.gradients import Reducer
+from hvdlaunch.rank.tensorflow.exchange import Exchange
+from hvdlaunch.rank.tensorflow.job import ScriptError
+
+
+class _Stock(Exchange):
+    """Takes the arguments of Horovod's create_distributed_optimizer."""
+
+    def __init__(
+        self,
+        device_dense: str,
+        device_sparse: str,
+        compression: Any,
+        sparse_as_dense: bool,
+        gradient_predivide_factor: float,
+        op: int,
+        backward_passes_per_step: int = 1,
+        average_aggregated_gradients: bool = False,
+        process_set: Any = hvd.global_process_set,
+        scale_local_gradients: bool = True,
+        **hints: Any,
+    ) -> None:
+        """`hints` are a name and groups, which change no result."""
+        super().__init__(among=process_set)
+        self.passes = backward_passes_per_step
+        self.local: Set[int] = set()
+        self.dense_device, self.sparse_device = device_dense, device_sparse
+        self._compression, self._densify = compression, sparse_as_dense
+        self._predivide, self._sums = gradient_predivide_factor, op == hvd.Sum
+        self._scale_local = scale_local_gradients
+        self._aggregation = 1 if average_aggregated_gradients else backward_passes_per_step
+
+    def reduce(self, gradients: Sequence[Any], weights: Sequence[Any], name: str) -> List[Any]:
+        shared = [place for place, each in enumerate(weights) if id(raw(each)) not in self.local]
+        weights = [weights[place] for place in shared]
+        self._refuse_second_reduction(weights)
+        packed = [self._packed(gradients[place]) for place in shared]
+        means = super().reduce([sent for sent, _ in packed], weights, name)
+        factor = self._aggregation * self._predivide * (self.size if self._sums else 1)
+        reduced = {
+            place: _times(unpack(mean), factor)
+            for place, mean, (_, unpack) in zip(shared, means, packed)
+        }
+        local_factor = self._aggregation / (self.size if self._scale_local else 1)
+        return [
+            reduced[place] if place in reduced else _times(gradient, local_factor)
+            for place, gradient in enumerate(gradients)
+        ]
+
+    def _packed(self, gradient: Any) -> Tuple[Any, Any]:
+        """What is sent, and how to get it back."""
+        gradient = _times(gradient, 1 / self._predivide)
+        if isinstance(gradient, tf.IndexedSlices) and not self._densify:
+            return gradient, lambda mean: mean
+        sent, context = self._compression.compress(tf.convert_to_tensor(gradient))
+        return sent, lambda mean: self._compression.decompress(mean, context)
+
+    def _refuse_second_reduction(self, weights: Sequence[Any]) -> None:
+        """Averaging an average is harmless. Summing it, or averaging what was left out, is not."""
+        taped = [id(raw(weight)) in reduced_by_a_tape for weight in weights]
+        if any(taped) and (self._sums or not all(taped)):
+            raise ScriptError(
+                "gradients from a DistributedGradientTape go to a DistributedOptimizer, which "
+                "would reduce them again",
+                "give them to the plain optimizer",
+            )
+
+
+def _times(gradient: Any, factor: float) -> Any:
+    if factor == 1:
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(gradient.values * factor, gradient.indices, gradient.dense_shape)
+    return gradient * factor
+
+
+def _exchange_of(optimizer: Any) -> Optional[_Stock]:
+    exchange: Optional[_Stock] = getattr(optimizer, "_horovod", None)
+    return exchange
+
+
+def _distribute(optimizer: Any, exchange: _Stock) -> Any:
+    def count_the_pass() -> None:
+        """Horovod's optimizer counts passes as iterations, and schedules are written for that."""
+        innermost(optimizer)._iterations.assign_add(1)
+
+    def register_local_var(variable: Any) -> None:
+        exchange.local.add(id(raw(variable)))
+
+    Reducer(optimizer, exchange.passes, exchange, after_pass=count_the_pass)
+    vars(optimizer).update(_horovod=exchange, register_local_var=register_local_var)
+    return optimizer
+
+
+def _create(keras: Any, optimizer: Any, **options: Any) -> Any:
+    if not isinstance(optimizer, tf.keras.optimizers.Optimizer):
+        raise ScriptError(
+            f"a {type(optimizer).__module__}.{type(optimizer).__name__} cannot be distributed "
+            "beside Keras 3",
+            "use an optimizer from keras.optimizers, or set TF_USE_LEGACY_KERAS=1",
+        )
+    return _distribute(optimizer, _Stock(**options))
+
+
+def _load_model(
+    keras: Any,
+    wrap_optimizer: Any,
+    filepath: Any,
+    custom_optimizers: Any,
+    custom_objects: Optional[Dict[str, Any]],
+    legacy_opts: bool = False,
+) -> Any:
+    known = {kind.__name__: kind for kind in custom_optimizers or ()}
+    model = keras.models.load_model(filepath, custom_objects={**known, **(custom_objects or {})})
+    if getattr(model, "optimizer", None):
+        wrap_optimizer(lambda: model.optimizer)()
+    return model
+
+
+def _follow_into_loss_scaling() -> None:
+    """It skips its inner optimizer after an overflow, so the reduction must come before it."""
+    original = tf.keras.optimizers.LossScaleOptimizer.__init__
+
+    @functools.wraps(original)
+    def init(outer: Any, *arguments: Any, **keywords: Any) -> None:
+        original(outer, *arguments, **keywords)
+        exchange = _exchange_of(outer.inner_optimizer)
+        if exchange:
+            _distribute(outer, exchange)
+
+    tf.keras.optimizers.LossScaleOptimizer.__init__ = init
+
+
+def _watch_fit() -> None:
+    original = tf.keras.Model.make_train_function
+
+    @functools.wraps(original)
+    def make_train_function(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        if _exchange_of(model.optimizer):
+            model.jit_compile = False  # which a saved model may have brought along
+        elif (
+            model.train_function is None
+            and type(model).train_step is tf.keras.Model.train_step
+            and hvd.is_initialized()
+            and hvd.rank() == 1
+            and not setting("independent")
+        ):
+            print(
+                f"warning: the optimizer of `{model.name}` is not distributed, so each rank trains "
+                "a model of its own\n  fix: wrap it in hvd.DistributedOptimizer; load a saved "
+                "model with hvd.load_model",
+                file=sys.stderr,
+            )
+        return original(model, *arguments, **keywords)
+
+    tf.keras.Model.make_train_function = make_train_function
+
+
+def mend(module: Any) -> None:
+    if KERAS_3:
+        module.create_distributed_optimizer, module.load_model = _create, _load_model
+        _follow_into_loss_scaling()
+        _watch_fit()

@@ -1,0 +1,134 @@
+"""Make a script's Keras callbacks right for many ranks, and carry their state across a resume."""
+
+import contextlib
+import numbers
+from typing import Any, Dict, Iterator, List, Optional, Sequence
+
+import tensorflow as tf
+
+from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.keras.checkpoint import Checkpoint
+from hvdlaunch.rank.keras.learning_rate import Rate
+from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.tensorflow.job import ScriptError, init
+from hvdlaunch.rank.training.checkpoint_files import Snapshot
+
+kinds = tf.keras.callbacks
+_WRITERS = (
+    kinds.ModelCheckpoint,
+    kinds.TensorBoard,
+    kinds.CSVLogger,
+    kinds.ProgbarLogger,
+    kinds.RemoteMonitor,
+)
+_REMEMBERED = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter")
+_STATEFUL = (kinds.EarlyStopping, kinds.ReduceLROnPlateau, kinds.ModelCheckpoint)
+
+
+def flattened(callbacks: Any) -> List[Any]:
+    found = getattr(callbacks, "callbacks", callbacks)
+    return list(tf.nest.flatten(found)) if found else []
+
+
+def for_this_rank(model: Any, callbacks: Sequence[Any], verbose: Any, **params: Any) -> Any:
+    """A CallbackList in which only the first rank prints and writes."""
+    chief = init().is_chief and not setting("bench")
+    kept = []
+    for callback in callbacks:
+        if isinstance(callback, kinds.BackupAndRestore):
+            raise ScriptError(
+                "BackupAndRestore cannot resume many ranks",
+                "use hvdlaunch.keras.Checkpoint(directory)",
+            )
+        if not chief and isinstance(callback, (*_STATEFUL, kinds.LearningRateScheduler)):
+            callback.verbose = 0
+        if not isinstance(callback, Checkpoint) and (chief or not isinstance(callback, _WRITERS)):
+            kept.append(callback)
+    verbose = (1 if verbose == "auto" else verbose) if chief else 0
+    return kinds.CallbackList(
+        kept, add_progbar=verbose != 0, model=model, verbose=verbose, **params
+    )
+
+
+def may_stop_mid_epoch(callbacks: Sequence[Any]) -> bool:
+    """Whether any rank has a callback that runs after each batch, and is not Keras's own."""
+
+    def watches_batches(callback: Any) -> bool:
+        methods = (getattr(callback, name) for name in ("on_train_batch_end", "on_batch_end"))
+        return any(
+            not str(getattr(method, "__module__", "")).startswith(("keras.", "tf_keras."))
+            for method in methods
+        )
+
+    return any(collectives.gather(any(map(watches_batches, callbacks))))
+
+
+@contextlib.contextmanager
+def scaled_schedules(callbacks: Sequence[Any], rate: Rate, epochs: int) -> Iterator[None]:
+    """A LearningRateScheduler's function is written for one GPU. Scale what it returns."""
+
+    def scaled(schedule: Any) -> Any:
+        def at(epoch: int, level: Optional[float] = None) -> float:
+            """The function may read the rate from the optimizer, so that is unscaled too."""
+            with rate.unscaled(level):
+                try:
+                    return float(schedule(epoch, rate.current))
+                except TypeError:  # Keras also takes functions of the epoch alone.
+                    return float(schedule(epoch))
+
+        # With --lr, a function of the epoch alone has its highest value made that rate, as a
+        # schedule object has. One that changes the current rate is in those terms already.
+        gain = 1.0
+        if init().lr:
+            values = [at(epoch, rate.base) for epoch in range(epochs)]
+            if any(values) and values == [at(epoch, rate.base / 2) for epoch in range(epochs)]:
+                gain = rate.base / max(values)
+        return lambda epoch, _: at(epoch) * gain * rate.multiplier
+
+    originals = [
+        (each, each.schedule) for each in callbacks if isinstance(each, kinds.LearningRateScheduler)
+    ]
+    for callback, schedule in originals:
+        callback.schedule = scaled(schedule)
+    try:
+        yield
+    finally:
+        for callback, schedule in originals:
+            callback.schedule = schedule
+
+
+def remember(model: Any, callbacks: Sequence[Any], snapshot: Snapshot) -> None:
+    states: List[Dict[str, Any]] = []
+    for index, callback in enumerate(each for each in callbacks if isinstance(each, _STATEFUL)):
+        values = {name: getattr(callback, name, None) for name in _REMEMBERED}
+        states.append(
+            {
+                n: v if isinstance(v, int) else float(v)
+                for n, v in values.items()
+                if isinstance(v, numbers.Real)
+            }
+        )
+        snapshot.arrays[f"best{index}"] = getattr(callback, "best_weights", None) or []
+    history = {
+        name: [float(value) for value in values]
+        for name, values in model.history.history.items()
+        if all(getattr(value, "shape", ()) == () and not isinstance(value, str) for value in values)
+    }
+    # Only the first rank runs ModelCheckpoint, and every disk must get the same file.
+    snapshot.state.update(
+        callbacks=collectives.gather(states)[0], history=history, epochs=model.history.epoch
+    )
+
+
+def recall(model: Any, callbacks: Sequence[Any], snapshot: Snapshot) -> None:
+    stateful = [each for each in callbacks if isinstance(each, _STATEFUL)]
+    for index, (callback, state) in enumerate(zip(stateful, snapshot.state.get("callbacks", []))):
+        if getattr(callback, "monitor_op", True) is None:
+            callback.set_model(model)
+            callback._set_monitor_op()  # Keras 3 does this lazily, and may reset `best` with it.
+        for name, value in state.items():
+            setattr(callback, name, value)
+        if f"best{index}" in snapshot.arrays:
+            callback.best_weights = snapshot.arrays[f"best{index}"]
+    model.history.history.update(snapshot.state.get("history", {}))
+    model.history.epoch = snapshot.state.get("epochs", [])

@@ -1,0 +1,76 @@
+"""The one small collective of every step, by which all ranks learn and decide the same things."""
+
+import hashlib
+from typing import Any, Dict, List, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from hvdlaunch.rank.keras import variables
+from hvdlaunch.rank.keras.compat import raw
+from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.tensorflow.job import init
+
+_DRAWS_PER_BATCH = 1 << 10  # how often one layer may draw from its generator in one batch
+_BATCHES_PER_KEY = 1 << 20
+
+
+class Verdict(NamedTuple):
+    drain: bool
+    save: bool
+    not_finite: List[int]
+    """The ranks whose loss is NaN or infinite."""
+    logs: Dict[str, float]
+    """Averaged over the ranks."""
+    waited: float
+    """Seconds between this rank's vote and the last one."""
+
+
+def scalars(logs: Dict[str, Any]) -> Dict[str, Any]:
+    found = {
+        name: tf.convert_to_tensor(logs[name])
+        for name in sorted(logs)
+        if not isinstance(logs[name], dict)
+    }
+    return {
+        name: value
+        for name, value in found.items()
+        if value.shape.rank == 0 and value.dtype != tf.string
+    }
+
+
+def vote(wishes: Any, logs: Dict[str, Any]) -> Any:
+    """Graph code. `wishes` is this rank's [drain, save]. Returns what `read` takes."""
+    job = init()
+    values = {name: tf.cast(value, tf.float32) for name, value in scalars(logs).items()}
+    losses = [
+        value
+        for name, value in values.items()
+        if name == "loss" or ("loss" in name and "loss" not in values)
+    ]
+    finite = tf.reduce_all(tf.math.is_finite(tf.stack([0.0, *losses])))
+    with tf.device("/cpu:0"):
+        blame = tf.one_hot(job.rank, job.size) * tf.cast(~finite, tf.float32)
+        ballot = tf.concat([wishes, blame, tf.stack([0.0, *values.values()])[1:]], 0)
+        with tf.control_dependencies([ballot]):
+            arrived = tf.timestamp()
+        result = collectives.mean(ballot, "vote")
+        with tf.control_dependencies([result]):
+            return tf.concat([[tf.cast(tf.timestamp() - arrived, tf.float32)], result], 0)
+
+
+def read(result: Any, names: Sequence[str]) -> Verdict:
+    size = init().size
+    waited, drain, save, *rest = result.numpy().tolist()
+    ranks = [rank for rank in range(size) if rest[rank] > 0]
+    return Verdict(drain > 0, save > 0, ranks, dict(zip(names, rest[size:])), waited)
+
+
+def reseed(model: Any, batch: Any) -> None:
+    """Graph code. Dropout then depends on the seed, the rank and the batch's number alone."""
+    job = init()
+    for index, state in enumerate(map(raw, variables.seed_states(model))):
+        digest = hashlib.sha256(f"{job.seed} {job.rank} {index}".encode()).digest()
+        key = int.from_bytes(digest[:4], "big") // 4 + batch // _BATCHES_PER_KEY
+        state.assign(
+            tf.cast(tf.stack([key, batch % _BATCHES_PER_KEY * _DRAWS_PER_BATCH]), state.dtype)
+        )

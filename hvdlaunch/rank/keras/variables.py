@@ -1,0 +1,110 @@
+"""Find, read and set a model's variables, alike on Keras 2 and Keras 3."""
+
+from typing import Any, Iterable, List, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdlaunch.rank.keras.compat import KERAS_3, innermost, raw
+from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.tensorflow.job import JobError, init
+
+
+def distinct(variables: Iterable[Any]) -> List[Any]:
+    return list({id(variable): variable for variable in variables}.values())
+
+
+def weights(model: Any) -> List[Any]:
+    """Without the state of random generators, which must differ between ranks."""
+    if not model.built and not KERAS_3:  # which refuses to list those of an unbuilt model
+        return distinct(
+            [*model.trainable_weights, *model.non_trainable_weights] if _has_weights(model) else []
+        )
+    return distinct(model.weights)
+
+
+def _has_weights(model: Any) -> bool:
+    try:
+        model._assert_weights_created()
+    except ValueError:
+        return False
+    return True
+
+
+def of_optimizer(optimizer: Any) -> List[Any]:
+    found = list(optimizer.variables)
+    if not KERAS_3 and hasattr(optimizer, "inner_optimizer"):
+        found += [*optimizer.inner_optimizer.variables]
+        found += (
+            [optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter]
+            if optimizer.dynamic
+            else []
+        )
+    return distinct(found)
+
+
+def places_of(optimizer: Any, among: Sequence[Any]) -> List[int]:
+    """Which of these weights the optimizer was built for, in its own order."""
+    inner = innermost(optimizer)
+    order = getattr(inner, "_trainable_variables_indices" if KERAS_3 else "_index_dict", {})
+    places = {inner._var_key(weight): place for place, weight in enumerate(among)}
+    return [places[key] for key in sorted(order, key=order.__getitem__) if key in places]
+
+
+def of_metrics(model: Any) -> List[Any]:
+    return distinct(variable for metric in model.metrics for variable in metric.variables)
+
+
+def statistics(model: Any) -> List[Any]:
+    """Batch normalisation's moving averages, which each rank updates from its own batches."""
+    return distinct(
+        getattr(layer, name)
+        for layer in model._flatten_layers()
+        for name in ("moving_mean", "moving_variance")
+        if layer.trainable and getattr(layer, name, None) is not None
+    )
+
+
+def seed_states(model: Any) -> List[Any]:
+    return [v for v in model.variables if v.name == "seed_generator_state"] if KERAS_3 else []
+
+
+def read(variables: Iterable[Any]) -> List[Any]:
+    with tf.init_scope():
+        return [np.asarray(raw(variable).numpy()) for variable in variables]
+
+
+def shapes(things: Iterable[Any]) -> List[List[int]]:
+    return [[int(size) for size in thing.shape] for thing in things]
+
+
+def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
+    with tf.init_scope():
+        for variable, value in zip(map(raw, variables), values):
+            dtype = variable.dtype.as_numpy_dtype
+            # NumPy stores bfloat16 as bare bytes.
+            variable.assign(value.view(dtype) if value.dtype.kind == "V" else value.astype(dtype))
+
+
+def broadcast(variables: Sequence[Any], what: str) -> None:
+    """Give every rank the first rank's values."""
+    job = init()
+    if job.size == 1:
+        return
+    layouts = collectives.gather(shapes(variables))
+    for rank, layout in enumerate(layouts):
+        if layout != layouts[0]:
+            raise JobError(
+                f"rank {rank} has built a different {what} than rank 0",
+                "build the same one everywhere; take sizes such as a vocabulary's from all of "
+                "the data, not from a shard",
+            )
+    data = collectives.broadcast_bytes(
+        collectives.pack({"": read(variables)}) if job.is_chief else b""
+    )
+    if not job.is_chief:
+        write(variables, collectives.unpack(data).get("", []))
+
+
+def mean_over_ranks(stacked: Any) -> Any:
+    return stacked.mean(axis=0, dtype=np.float64).astype(stacked.dtype)

@@ -1,0 +1,1 @@
+"""Collectives and sharded data, on TensorFlow and Horovod."""

@@ -1,0 +1,91 @@
+"""What `doctor` runs on every rank. It works on TensorFlow 1.15 too, and prints JSON as it goes.
+
+Each rank tries its device. With the argument `together` they go on to an allreduce.
+"""
+
+import json
+import os
+import sys
+import time
+from typing import Any, Callable
+
+import horovod.tensorflow as hvd
+import numpy as np
+import tensorflow as tf
+
+from hvdlaunch.errors import HostError
+from hvdlaunch.rank.hook import devices
+
+_LARGE = 4 << 20  # float32 values
+
+
+def tell(check: str, **detail: Any) -> None:
+    print(json.dumps({"check": check, **detail}), flush=True)
+
+
+def median_seconds(action: Callable[[], Any], times: int) -> float:
+    seconds = []
+    for _ in range(times):
+        start = time.perf_counter()
+        action()
+        seconds.append(time.perf_counter() - start)
+    return float(np.median(seconds))
+
+
+def compute(device: str) -> None:
+    """A product and a convolution, which need cuBLAS and cuDNN."""
+    with tf.device(device):
+        product = tf.matmul(tf.fill([64, 64], 2.0), tf.fill([64, 64], 0.5))
+        image = tf.nn.conv2d(tf.ones([1, 8, 8, 4]), tf.ones([3, 3, 4, 2]), [1, 1, 1, 1], "VALID")
+    if not ((product.numpy() == 64).all() and (image.numpy() == 36).all()):
+        raise HostError(f"a test computation on {device} gave a wrong result")
+    tell("compute", tensorflow=tf.__version__)
+
+
+def measure(check: str, allreduce: Callable[[Any], Any], make: Callable[[int], Any]) -> None:
+    small, large = make(1), make(_LARGE)
+    expected = hvd.size() * (hvd.size() + 1) / 2
+    if not all((allreduce(values) == expected).all() for values in (small, large)):
+        raise HostError(f"an allreduce through {check} gave a wrong sum")
+    latency = median_seconds(lambda: allreduce(small), 20)
+    tell(check, latency=latency, bandwidth=4 * _LARGE / median_seconds(lambda: allreduce(large), 3))
+
+
+def main() -> None:
+    if not tf.executing_eagerly():
+        tf.compat.v1.enable_eager_execution()
+    on_gpu = os.environ.get("HVDLAUNCH_DEVICE") == "gpu"
+    device = "/gpu:0" if on_gpu else "/cpu:0"
+    try:
+        devices.pin(tf, int(os.environ["HVDLAUNCH_LOCAL_RANK"]), required=on_gpu)
+        compute(device)
+    except (HostError, tf.errors.OpError) as error:
+        # No failure, which would stop the other ranks before they have tried their own GPUs.
+        tell("compute", error=error.message, fix=getattr(error, "fix", None))
+    if sys.argv[1:] != ["together"]:
+        return
+
+    def values(count: int) -> Any:
+        return np.full(count, hvd.rank() + 1, np.float32)
+
+    if os.environ.get("HOROVOD_CONTROLLER") == "mpi":
+        from mpi4py import MPI
+    hvd.init()
+    with tf.device(device):
+        measure(
+            "horovod",
+            lambda each: hvd.allreduce(each, op=hvd.Sum).numpy(),
+            lambda count: tf.identity(values(count)),
+        )
+    if os.environ.get("HOROVOD_CONTROLLER") == "mpi":
+
+        def allreduce(each: Any) -> Any:
+            total = np.empty_like(each)
+            MPI.COMM_WORLD.Allreduce(each, total)
+            return total
+
+        measure("mpi4py", allreduce, values)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""This rank's place in the job, and what the launcher was told about batches and rates."""
+
+import os
+import sys
+from typing import Any, Dict, NamedTuple, Optional
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from hvdlaunch.errors import HostError, LaunchError
+from hvdlaunch.rank.hook import devices
+from hvdlaunch.rank.hook.settings import given, setting
+
+_LAUNCHERS = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+
+
+class JobError(HostError):
+    """A check failed, and every rank raises this at the same point."""
+
+    collective = True
+
+
+class ScriptError(LaunchError):
+    """The script uses the library in a way that cannot train correctly."""
+
+
+class Job(NamedTuple):
+    rank: int
+    size: int
+    local_rank: int
+    attempt: int
+    run_dir: Optional[str]
+    data: Dict[str, str]
+    """This rank's shard of each --data and --eval-data."""
+    seed: int
+    batch_size: Optional[int]
+    accumulate: int
+    lr: Optional[float]
+    """The scaled rate, if --lr was given."""
+
+    @property
+    def is_chief(self) -> bool:
+        return self.rank == 0
+
+    def print(self, *values: Any, **keywords: Any) -> None:
+        """Print on one rank only."""
+        if self.is_chief:
+            print(*values, **keywords)
+
+
+_job: Optional[Job] = None
+
+
+def init(seed: Optional[int] = None) -> Job:
+    """Start Horovod, pin this rank's GPU and prove that it computes.
+
+    `seed`, or --seed in its place, seeds the order of the data, dropout and Keras itself.
+    """
+    global _job
+    if _job is None:
+        if not hvd.is_initialized():
+            if not any(name in os.environ for name in _LAUNCHERS) and hvd.gloo_built():
+                # Alone, there is no reason to start MPI or to listen beyond loopback.
+                os.environ.setdefault("HOROVOD_CONTROLLER", "gloo")
+                os.environ.setdefault("HOROVOD_CPU_OPERATIONS", "gloo")
+                os.environ.setdefault(
+                    "HOROVOD_GLOO_IFACE", "lo" if sys.platform == "linux" else "lo0"
+                )
+            hvd.init()
+        devices.pin(tf, hvd.local_rank(), required=setting("device") == "gpu")
+        names = filter(None, setting("manifests", "").split(","))
+        _job = Job(
+            rank=hvd.rank(),
+            size=hvd.size(),
+            local_rank=hvd.local_rank(),
+            attempt=setting("attempt", 0, int),
+            run_dir=setting("run_dir"),
+            data={name: setting("data_" + name) for name in names},
+            seed=setting("seed", 0, int),
+            batch_size=setting("batch_size", None, int),
+            accumulate=setting("accumulate", 1, int),
+            lr=setting("lr", None, float),
+        )
+        seed = _job.seed if "seed" in given() else seed
+    elif "seed" in given():
+        seed = None
+    if seed is not None:
+        _job = _job._replace(seed=seed)
+        tf.keras.utils.set_random_seed(seed)
+    return _job
+
+
+def say(words: str) -> None:
+    init().print("hvdlaunch: " + words, file=sys.stderr, flush=True)
+
+
+def warn(words: str) -> None:
+    init().print("warning: " + words, file=sys.stderr, flush=True)

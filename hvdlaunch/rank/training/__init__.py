@@ -1,0 +1,1 @@
+"""The training loop, checkpoint files and progress. Nothing here imports TensorFlow."""

@@ -1,1 +1,0 @@
-"""What runs inside a rank: the hook, and the library behind `hvdlaunch.keras`."""

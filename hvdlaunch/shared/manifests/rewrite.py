@@ -1,0 +1,89 @@
+"""Write rows so that they mean the same in a shard as they did in the manifest."""
+
+import csv
+import io
+import json
+from typing import Any, Callable, List, Optional, Sequence
+
+from hvdlaunch.shared.manifests.layout import is_relative
+from hvdlaunch.shared.manifests.rows import Manifest
+
+
+def shard_delimiter(manifest: Manifest) -> str:
+    """The script reads shards as it would read the manifest, so the delimiter stays.
+
+    DeepSpeech's layout is the exception: it is defined with commas, and a spreadsheet changed it.
+    """
+    names = [name.strip().lower() for name in manifest.layout.header]
+    spreadsheet = "wav_filename" in names and not manifest.path.lower().endswith(".tsv")
+    return "," if spreadsheet else manifest.layout.delimiter
+
+
+def header(manifest: Manifest) -> bytes:
+    names = manifest.layout.header
+    return _joined(manifest, names) + b"\n" if names else b""
+
+
+def resolved(manifest: Manifest, raw: bytes) -> Any:
+    """One row as a list of cells, a JSON value or a line, with its relative paths made absolute."""
+    kind, text = manifest.layout.kind, raw.decode()
+    row: Any = [text]
+    if kind != "lines":
+        row = json.loads(text) if kind == "json" else next(manifest.cells([text]))
+    for column in manifest.layout.paths:
+        try:
+            cell = row[column]
+        except (LookupError, TypeError):
+            continue
+        if isinstance(cell, str) and is_relative(cell):
+            row[column] = f"{manifest.folder}/{cell}"
+    return row[0] if kind == "lines" else row
+
+
+def rewriter(manifest: Manifest) -> Optional[Callable[[bytes], bytes]]:
+    """A function from a manifest's row to a shard's, or None if rows need no change."""
+    layout = manifest.layout
+    same_marks = shard_delimiter(manifest) == layout.delimiter
+    if same_marks and not layout.paths:
+        return None
+    if layout.kind == "json":
+        # Half of a surrogate pair, as in a text that was cut short, stays an escape.
+        return lambda raw: json.dumps(resolved(manifest, raw), ensure_ascii=False).encode(
+            "utf-8", "backslashreplace"
+        )
+    if layout.kind == "lines":
+        return lambda raw: _encoded(resolved(manifest, raw))
+
+    def general(raw: bytes) -> bytes:
+        return _joined(manifest, resolved(manifest, raw))
+
+    if not same_marks or set(manifest.folder) & set('"\r\n' + layout.delimiter):
+        return general
+    mark, prefix = layout.delimiter.encode(), _encoded(manifest.folder + "/")
+    columns: List[int] = list(map(int, layout.paths))
+    last = columns[-1]
+
+    def quick(raw: bytes) -> bytes:
+        """Parsing and writing every row with the csv module would take three times as long."""
+        cells = raw.split(mark, last + 1)
+        if len(cells) <= last or b'"' in raw or b"://" in raw:
+            return general(raw)
+        for column in columns:
+            if cells[column][:1] not in b"/":
+                cells[column] = prefix + cells[column]
+        return mark.join(cells)
+
+    return quick
+
+
+def _joined(manifest: Manifest, cells: Sequence[str]) -> bytes:
+    delimiter = shard_delimiter(manifest)
+    if not manifest.quoting and delimiter == manifest.layout.delimiter:
+        return _encoded(delimiter.join(cells))
+    line = io.StringIO()
+    csv.writer(line, delimiter=delimiter).writerow(cells)
+    return _encoded(line.getvalue()[:-2])
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")

@@ -1,0 +1,1 @@
+"""The messages between the launcher, the agents and the ranks."""

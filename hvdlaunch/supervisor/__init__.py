@@ -1,1 +1,0 @@
-"""Run a plan: connections, attempts, the rendezvous store, diagnosis and the run directory."""

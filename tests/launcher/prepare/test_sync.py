@@ -1,0 +1,115 @@
+"""Hosts that start with nothing: `--sync` and `setup --hosts`."""
+
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from hvdlaunch.host.install.steps import cache_directory
+
+
+def test_sync_sends_what_git_would_and_deletes_nothing(head, cluster):
+    large = os.urandom(2_500_000)
+    sent = {
+        ".gitignore": "*.log\ndata/\n",
+        "sub/.gitignore": "!keep.log\nno",
+        "sub/keep.log": "",
+        "large": large,
+    }
+    for name, content in {
+        **sent,
+        "x.log": "",
+        "data/rows": "",
+        "sub/no": "",
+        "env/pyvenv.cfg": "",
+    }.items():
+        head.write(name, content)
+    head.write("rün.sh", "#!/bin/sh\necho $(hostname) $1").chmod(0o755)
+    theirs = cluster["a"].home / "project"
+    theirs.mkdir()
+    for name in ("results", "large"):
+        (theirs / name).write_text("old")
+    train = ["train", "-H", "a,b", "--sync", "--workdir", "~/project", "./rün.sh"]
+
+    done = head.run(*train, "--files=data/rows")
+    assert sorted(done.lines()) == ["a --files=data/rows", "b --files=data/rows"]
+    assert "--sync skips data/rows" in done.err
+    assert "not sending data/, env/" in done.err
+    assert [path.read_text() for path in theirs.glob(".hvdlaunch/replaced/*/*")] == ["old"]
+    found = {str(p.relative_to(theirs)) for p in theirs.rglob("*") if p.is_file()}
+    assert {path for path in found if not path.startswith(".hvdlaunch")} == {
+        *sent,
+        "rün.sh",
+        "results",
+    }
+    assert (theirs / "large").read_bytes() == large
+
+    assert "sending" not in head.run(*train).err
+    head.write("sub/keep.log", "changed")
+    (theirs / "large").write_text("three days of training")
+    said = head.run(*train).err
+    assert "sending 1 file (0.0 MB) to a,b" in said
+    assert "a: keeping large" in said
+    assert "replacing" not in said
+    assert (theirs / "large").read_text() == "three days of training"
+    assert (
+        "above all in large (2 MB)"
+        in head.run("train", "--sync", "--sync-limit", "2", "true", status=2).err
+    )
+
+
+def test_results_are_found_and_a_stale_script_is_noticed(head, cluster, horovod):
+    project = cluster.head.home / "far"
+    project.mkdir()
+    (project / "train.py").write_text(
+        "import os, keras, numpy as np\nmodel = keras.Sequential([keras.layers.Dense(1)])\n"
+        "model.compile('sgd', 'mse')\nmodel.fit(np.ones((4, 1)), np.ones((4, 1)), verbose=0)\n"
+        "if os.environ['HVDLAUNCH_RANK'] == '0':\n"
+        "    model.save('final.keras')\n    keras.models.load_model('final.keras')\n"
+    )
+    there = {"cwd": "/mnt/home/far"}
+    said = head.run("train", "-H", "a,b", "--sync", "--auto", "train.py", **there).err
+    assert "final.keras is on a; `hvdlaunch fetch`" in said
+    assert "a: fetched 1 file" in head.run("fetch", **there).err
+    assert (
+        "no host has a file at nope" in head.run("fetch", "--path", "nope", status=2, **there).err
+    )
+    for machine, text in ((cluster.head, "new"), (cluster["a"], "old")):
+        (machine.home / "far/job.py").write_text(f"print('{text}')")
+    said = head.run("train", "-H", "a", "job.py", "--sync", **there).err
+    assert "job.py on a differs from the one here" in said
+    assert "--sync stands after the script" in said
+
+
+@pytest.fixture
+def bare_hosts(cluster, horovod):
+    """Each has an environment with TensorFlow, which saves a download. Only a has a wheel."""
+    for name in "ab":
+        cluster[name].shell(
+            f"{os.path.realpath(sys.executable)} -m venv --without-pip "
+            "/mnt/home/.local/share/hvdlaunch/env"
+        )
+        (packages,) = cluster[name].home.glob(".local/share/hvdlaunch/env/lib/*/site-packages")
+        for entry in Path(sysconfig.get_path("purelib")).iterdir():
+            if not entry.name.startswith(("pip", "horovod", "__", "hvdlaunch")):
+                (packages / entry.name).symlink_to(entry)
+    shutil.copytree(cache_directory("wheels"), cluster["a"].home / ".cache/hvdlaunch/wheels")
+    yield
+    for name in "ab":
+        shutil.rmtree(cluster[name].home / ".local")
+
+
+def test_setup_shares_one_wheel_and_train_finds_the_result(head, bare_hosts):
+    done = head.run("setup", "--hosts", "a,b")
+    assert "copying the wheel from a to b" in done.err
+    assert "building" not in done.err
+    assert "ready: a,b" in done.err
+    found = head.run(
+        "train", "-H", "a,b", "python", "-c", "import horovod; print(horovod.__file__)"
+    )
+    assert [line.partition("/lib/")[0] for line in found.lines()] == [
+        "/mnt/home/.local/share/hvdlaunch/env"
+    ] * 2
