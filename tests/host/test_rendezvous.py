@@ -8,9 +8,9 @@ import subprocess
 import pytest
 
 from hvdlaunch.launcher.attempt.store import Store
-from hvdlaunch.launcher.facts import HostFacts, Interface
 from hvdlaunch.launcher.plan import network
 from hvdlaunch.launcher.spec.model import HostSpec
+from hvdlaunch.shared.protocol.facts import HostFacts, Interface
 from tests.support.launching import SCRIPTS, job_processes
 
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from hvdlaunch.launcher.checks.finding import Finding
-from hvdlaunch.launcher.facts import Gpu, Package
 from hvdlaunch.launcher.plan.model import HostPlan
 from hvdlaunch.launcher.ranges import fold_numbers
+from hvdlaunch.shared.protocol.facts import Gpu, Package
 
 Version = tuple[int, ...]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hvdlaunch.launcher.checks.finding import Finding
-from hvdlaunch.launcher.facts import Gpu
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
 from hvdlaunch.launcher.ranges import fold_numbers
+from hvdlaunch.shared.protocol.facts import Gpu
 
 
 def check_gpus(plan: LaunchPlan) -> Iterator[Finding]:

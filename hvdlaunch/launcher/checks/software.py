@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 from hvdlaunch.launcher.checks.cuda import check_cuda
 from hvdlaunch.launcher.checks.finding import Finding
-from hvdlaunch.launcher.facts import Package
 from hvdlaunch.launcher.plan.commands import script_of
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
 from hvdlaunch.launcher.ranges import fold
+from hvdlaunch.shared.protocol.facts import Package
 
 
 def check_software(plan: LaunchPlan) -> Iterator[Finding]:

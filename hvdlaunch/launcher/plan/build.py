@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Mapping
 
 from hvdlaunch.errors import UsageError
-from hvdlaunch.launcher.facts import HostFacts, TrainerFacts
 from hvdlaunch.launcher.plan.devices import Slots, choose_devices
 from hvdlaunch.launcher.plan.environment import check_variables
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan, RankPlan, RunIdentity
@@ -16,6 +15,7 @@ from hvdlaunch.launcher.plan.placeholders import check_placeholders
 from hvdlaunch.launcher.plan.settings import Settings
 from hvdlaunch.launcher.plan.trainer import check_settings, plan_trainer
 from hvdlaunch.launcher.spec.model import MAX_RANKS, JobSpec
+from hvdlaunch.shared.protocol.facts import HostFacts, TrainerFacts
 from hvdlaunch.shared.rates import Scaling, resolve_batch
 
 

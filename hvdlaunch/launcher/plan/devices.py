@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hvdlaunch.errors import HostError, UsageError
-from hvdlaunch.launcher.facts import Gpu, HostFacts
 from hvdlaunch.launcher.plan.model import Problem
 from hvdlaunch.launcher.ranges import fold, fold_numbers
 from hvdlaunch.launcher.spec.model import MAX_RANKS_PER_HOST, HostSpec, JobSpec
+from hvdlaunch.shared.protocol.facts import Gpu, HostFacts
 from hvdlaunch.shared.text import count
 
 Slots = list[Gpu | None]

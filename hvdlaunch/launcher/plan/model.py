@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from hvdlaunch.launcher.facts import Gpu, HostFacts
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
+from hvdlaunch.shared.protocol.facts import Gpu, HostFacts
 from hvdlaunch.shared.rates import Scaling
 
 

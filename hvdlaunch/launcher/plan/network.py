@@ -6,10 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from hvdlaunch.launcher.facts import HostFacts, Interface
 from hvdlaunch.launcher.plan.model import Problem
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec.model import HostSpec
+from hvdlaunch.shared.protocol.facts import HostFacts, Interface
 
 Dials = Mapping[str, Mapping[str, Mapping[str, str]]]
 """By caller, callee and address: "ok", or why that connection failed."""

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from hvdlaunch.errors import UsageError
-from hvdlaunch.launcher.facts import TrainerFacts
 from hvdlaunch.launcher.plan.model import Problem, RunIdentity, TrainerPlan
 from hvdlaunch.launcher.plan.placeholders import placeholders_in
 from hvdlaunch.launcher.plan.settings import Settings
 from hvdlaunch.launcher.spec import values
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.launcher.spec.presets import Changes, Preset
+from hvdlaunch.shared.protocol.facts import TrainerFacts
 from hvdlaunch.shared.rates import Batch, Scaling, resolve_batch
 from hvdlaunch.shared.text import count
 

@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping, Sequence
 
 from hvdlaunch.launcher.cluster.cluster import Cluster
-from hvdlaunch.launcher.facts import HostFacts
 from hvdlaunch.launcher.plan import network
 from hvdlaunch.launcher.plan.build import check_spec, make_plan
 from hvdlaunch.launcher.plan.commands import script_of, uses_job_interpreter
@@ -16,6 +15,7 @@ from hvdlaunch.launcher.plan.model import LaunchPlan, Problem, RunIdentity
 from hvdlaunch.launcher.prepare.trainer import inspect_trainer
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.launcher.transport.bootstrap import workdir_of
+from hvdlaunch.shared.protocol.facts import HostFacts
 
 _FACTS_SECONDS = 60
 _COUNTING_SECONDS = 600

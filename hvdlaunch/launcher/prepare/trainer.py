@@ -7,12 +7,12 @@ from typing import Any
 
 from hvdlaunch.launcher.cluster import transfer
 from hvdlaunch.launcher.cluster.cluster import Cluster
-from hvdlaunch.launcher.facts import TrainerFacts
 from hvdlaunch.launcher.plan.commands import PRESET_CONFIG
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.plan.settings import Settings
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.shared import trainerfiles
+from hvdlaunch.shared.protocol.facts import TrainerFacts
 from hvdlaunch.shared.protocol.wire import Message
 
 Ask = Callable[[Message], Mapping[str, dict[str, Any]]]

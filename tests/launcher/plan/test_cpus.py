@@ -5,11 +5,11 @@ import os
 import pytest
 
 from hvdlaunch.host.probes.machine import cores
-from hvdlaunch.launcher.facts import Gpu, HostFacts
 from hvdlaunch.launcher.plan.build import make_plan
 from hvdlaunch.launcher.plan.cpus import share_cpus
 from hvdlaunch.launcher.plan.model import RunIdentity
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
+from hvdlaunch.shared.protocol.facts import Gpu, HostFacts
 from tests.support import needs
 
 # Two sockets of four cores, each core with two threads.

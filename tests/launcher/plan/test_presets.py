@@ -8,11 +8,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdlaunch.launcher.facts import TrainerFacts
 from hvdlaunch.launcher.plan.model import RunIdentity
 from hvdlaunch.launcher.plan.trainer import plan_trainer
 from hvdlaunch.launcher.spec.arguments import values_of
 from hvdlaunch.launcher.spec.load import load_spec
+from hvdlaunch.shared.protocol.facts import TrainerFacts
 
 HEADER = "wav_filename,wav_filesize,transcript\n"
 DEEPSPEECH = ("DeepSpeech.py", "--train_files", "train.csv", "--train_batch_size", "2")
