@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A plain path, since setuptools' import hook would add 30 ms to every start of Python.
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=compat --editable
 
-.PHONY: demo setup test test-cuda lint bench
+.PHONY: demo setup quick test test-cuda lint bench
 
 # On a GPU machine without a CUDA compiler, the demo and the tests make do with a CPU build.
 SETUP := $(BIN)/hvdlaunch setup || $(BIN)/hvdlaunch setup --cpu
@@ -15,13 +15,18 @@ demo: .venv/installed
 setup: .venv/installed
 	$(BIN)/hvdlaunch setup
 
+# Most of these tests wait for processes, so there are more workers than cores.
+quick: lint
+	$(BIN)/python -m compileall -q hvdlaunch
+	$(BIN)/pytest -q -m 'not services and not cuda' --numprocesses 4 --dist worksteal $(ARGS)
+
 # The system's packages come first, so that Horovod is built with MPI.
 test: .venv/installed-dev
 	tests/prepare.sh system
 	$(MAKE) lint
 	$(BIN)/python -m compileall -q hvdlaunch
 	tests/prepare.sh environments
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # Compile, link and load Horovod against a CUDA 12 toolkit. No GPU is needed; 15 GB of disk are.
 test-cuda: .venv/installed-dev

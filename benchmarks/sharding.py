@@ -6,7 +6,6 @@ One host writes all 4 shards, which is the most work a host can have. The manife
 column and relative paths, so rows are sorted, balanced and rewritten.
 """
 
-import json
 import os
 import random
 import statistics
@@ -17,6 +16,9 @@ import time
 from pathlib import Path
 
 from hvdlaunch.host.system.children import module_command
+from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol.questions import ManifestToShard, Reply, ShardFile, WriteShards
+from hvdlaunch.shared.protocol.record import Message
 
 BARE = """
 import csv, sys
@@ -47,7 +49,7 @@ def measure(command, request=""):
     child.stdin.close()
     _, status, usage = os.wait4(child.pid, 0)
     seconds, output = time.perf_counter() - started, child.stdout.read()
-    if status or (request and "result" not in json.loads(output)):
+    if status or (request and not isinstance(wire.decode(output.encode(), Message), Reply)):
         sys.exit(f"{command} failed: {output}")
     return seconds, usage.ru_maxrss * 1024
 
@@ -57,9 +59,9 @@ def main():
     for rows, repeats in ((1_000_000, 5), (10_000_000, 1)):
         with tempfile.TemporaryDirectory() as name:
             path = make_manifest(Path(name), rows)
-            shards = [(rank, f"{name}/shards/{rank}.csv") for rank in range(4)]
-            manifest = {"name": "train", "path": path, "training": True, "shards": shards}
-            request = json.dumps({"size": 4, "manifests": [manifest]})
+            shards = [ShardFile(rank, f"{name}/shards/{rank}.csv") for rank in range(4)]
+            manifest = ManifestToShard("train", path, True, shards)
+            request = wire.encode(WriteShards(4, [manifest])).decode()
             bare, ours = [], []
             for _ in range(repeats):
                 bare.append(measure([sys.executable, "-c", BARE, path, f"{name}/copy.csv"])[0])

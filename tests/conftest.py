@@ -21,6 +21,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The longest files, longest first. Started late, one of them would keep a core busy by itself.
+LONGEST = "library slurm auto contract resume restarts blame runs horovod_fixes ssh".split()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        site = getattr(item, "callspec", None) and item.callspec.params.get("site")
+        if {"horovod", "running_cluster"} & set(item.fixturenames) or site not in (None, "local"):
+            item.add_marker(pytest.mark.services)
+    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
 
 @pytest.fixture(scope="session")
 def cache(tmp_path_factory):

@@ -29,6 +29,8 @@ with (
     from hvdlaunch.launcher.spec.load import load_spec
     from hvdlaunch.launcher.spec.values import Value
     from hvdlaunch.shared.protocol import wire
+    from hvdlaunch.shared.protocol.notices import Output
+    from hvdlaunch.shared.protocol.questions import ManifestToShard, ShardFile, WriteShards
 
 FOLDER = tempfile.TemporaryDirectory()
 
@@ -106,10 +108,10 @@ def rendezvous(data):
 def manifest(data):
     """The first byte chooses the file's name."""
     name, data = "rows" + {b"c": ".csv", b"t": ".tsv", b"j": ".jsonl"}.get(data[:1], ""), data[1:]
-    shards = [(rank, f"{FOLDER.name}/shard-{rank}") for rank in range(2)]
-    wanted = {"name": "x", "path": saved(name, data), "training": True, "shards": shards}
-    report = write_shards({"size": 2, "manifests": [wanted]})["x"]
-    assert report["most"] == (report["rows"] + 1) // 2
+    shards = [ShardFile(rank, f"{FOLDER.name}/shard-{rank}") for rank in range(2)]
+    wanted = ManifestToShard("x", saved(name, data), True, shards)
+    report = write_shards(WriteShards(2, [wanted]))["x"]
+    assert report.most == (report.rows + 1) // 2
 
 
 SEEDS = {
@@ -121,7 +123,7 @@ SEEDS = {
         b"lr: 1e-4\nseed: 1_000\ndata: [t=x]\nmpi_args: -x A=1\nworker_hosts: a:1,a:2\n",
         b"cluster: 1:2:1\ncommand: a 'b'\nresume_args: {--a: false}\n",
     ],
-    frames: [b'{"type":"a","length":2}\nxy{"type":"b","base64":"eA=="}\n'],
+    frames: [wire.encode(Output(0, 1, b"xy")) + wire.encode(Output(0, 1, b"x"), text=True)],
     rendezvous: [b"PUT /TOKEN:1/s/0 HTTP/1.1\r\nContent-Length: 2\r\n\r\nxy"],
     manifest: [
         b'cwav_filename,wav_filesize,transcript\nshard-0,1,"a\nb"\nc.wav,2e3,d\n',

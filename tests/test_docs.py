@@ -16,6 +16,7 @@ from tests.support.needs import ROOT
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These take minutes or need an earlier run. Other tests run them, so here they are only parsed.
 SLOW = re.compile(r"hvdlaunch (setup|doctor|bench|fetch)|hvdlaunch train --hosts a:2,b:2$")
+NEEDS_HOROVOD = re.compile(r"hvdlaunch (?!sbatch).*(--auto |DeepSpeech|--cluster|onmt-main)")
 
 
 def blocks(language):
@@ -51,6 +52,7 @@ def test_the_readme_names_every_command_or_a_page_does():
     assert not [name for name in COMMANDS if not re.search(rf"(hvdlaunch |`){name}\b", manual)]
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("line", commands())
 def test_commands(request, line):
     site = request.getfixturevalue("login" if " sbatch " in line else "head")
@@ -58,6 +60,8 @@ def test_commands(request, line):
     if SLOW.match(line):
         site.run(words[0], "--help", *words[1:])
         return
+    if NEEDS_HOROVOD.search(line):
+        request.getfixturevalue("horovod")
     for script in ("train.py", "DeepSpeech.py"):
         site.write(script, "print('ran')")
     site.write("train.csv", "wav_filename,wav_filesize,transcript\n" + "a.wav,1,a\n" * 8)

@@ -2,21 +2,22 @@
 
 import csv
 import os
-from typing import Any, Dict, Optional
+from typing import Optional
 
-from hvdlaunch.shared.protocol.wire import Message, from_native, to_native
+from hvdlaunch.shared.native import from_native, to_native
+from hvdlaunch.shared.protocol.facts import TrainerFacts
+from hvdlaunch.shared.protocol.questions import InspectTrainer
 
 _TEXT_BYTES = 1 << 20
 _SAMPLE_DATABASE = b"SAMPLEDB"  # DeepSpeech's
 
 
-def inspect(request: Message) -> Dict[str, Any]:
-    """The fields of `TrainerFacts`."""
-    return {
-        "texts": {path: _text(_native(path)) for path in request["texts"]},
-        "rows": {path: _rows(_native(path)) for path in request["rows"]},
-        "home": from_native(os.path.expanduser("~")),
-    }
+def inspect(question: InspectTrainer) -> TrainerFacts:
+    return TrainerFacts(
+        texts={path: _text(_native(path)) for path in question.texts},
+        rows={path: _rows(_native(path)) for path in question.rows},
+        home=from_native(os.path.expanduser("~")),
+    )
 
 
 def _native(path: str) -> str:

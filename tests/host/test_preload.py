@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from hvdlaunch.host.probes.preloadable import judge
+from hvdlaunch.host.probes.preloadable import decide
+from hvdlaunch.shared.protocol.onhost import Import
 from tests.support import needs, nvidia_smi
 from tests.support.launching import SCRIPTS
 
@@ -101,10 +102,10 @@ def test_an_import_that_hangs_is_a_hang(local, library):
     local.run("train", *library, "--hang-timeout", "1", "job.py", status=124)
 
 
-def verdict(folder, script, **others):
+def decision(folder, script, **others):
     for name, text in {"job": script, **others}.items():
         (folder / f"{name}.py").write_text(text)
-    return judge([sys.executable, str(folder / "job.py")], "")
+    return decide([sys.executable, str(folder / "job.py")], "")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,9 @@ def verdict(folder, script, **others):
     ],
 )
 def test_what_could_set_a_variable_forbids_preloading(tmp_path, ahead):
-    found = verdict(tmp_path, f"{ahead}\n{TF}", settings="import os\nos.putenv('A', '1')", queue="")
+    found = decision(
+        tmp_path, f"{ahead}\n{TF}", settings="import os\nos.putenv('A', '1')", queue=""
+    )
     assert not found.imports
     assert "ahead of TensorFlow's import" in found.why
 
@@ -141,8 +144,8 @@ def test_only_what_is_sure_to_be_imported_is_preloaded(tmp_path):
         "def later():\n    os.environ['A'] = '1'\n    import pandas\n"
         "import model\nos.environ['KERAS_BACKEND'] = 'tensorflow'\nimport keras\n"
     )
-    found = verdict(tmp_path, script, model="from tensorflow import keras\nimport job")
-    assert found.imports[:2] == [("numpy", []), ("tensorflow", ["keras"])]
-    assert {module for module, _ in found.imports} == {"numpy", "tensorflow"}
-    assert "top level" in verdict(tmp_path, f"def main():\n    {TF}").why
-    assert verdict(tmp_path, "print(1)") == ([], None)
+    found = decision(tmp_path, script, model="from tensorflow import keras\nimport job")
+    assert found.imports[:2] == [Import("numpy", []), Import("tensorflow", ["keras"])]
+    assert {each.module for each in found.imports} == {"numpy", "tensorflow"}
+    assert "top level" in decision(tmp_path, f"def main():\n    {TF}").why
+    assert decision(tmp_path, "print(1)") == ([], None)

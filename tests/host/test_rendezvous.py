@@ -11,6 +11,7 @@ from hvdlaunch.launcher.attempt.store import Store
 from hvdlaunch.launcher.plan import network
 from hvdlaunch.launcher.spec.model import HostSpec
 from hvdlaunch.shared.protocol.facts import HostFacts, Interface
+from hvdlaunch.shared.protocol.notices import StoreDelete, StoreGet, StorePut
 from tests.support.launching import SCRIPTS, job_processes
 
 
@@ -48,8 +49,9 @@ def test_a_read_brings_the_rest_of_its_scope_once_and_nothing_that_was_deleted()
     store = Store()
 
     def ask(host, kind, key, scope="s"):
-        request = {"type": kind, "scope": scope, "key": key, "blob": b"", "wait": True}
-        return [reply["key"] for _, reply in store.handle(host, request)]
+        kinds = {"put": (StorePut, b""), "get": (StoreGet, True), "delete": (StoreDelete,)}
+        request, *more = kinds[kind]
+        return [reply.key for _, reply in store.handle(host, request(scope, key, *more))]
 
     for key in "012":
         ask("a", "put", key)

@@ -103,6 +103,7 @@ def test_datasets_of_unequal_unknown_or_endless_length(agreed):
         ("differently_ordered_data", "rank 1 has other data than rank 0"),
         ("different_models", "rank 1 has built a different model"),
         ("checkpoint_without_distribute", "call hl.distribute(model) first"),
+        ("a_private_name_of_keras_is_gone", "lacks Model._gone, which hvdlaunch needs"),
         ("generator", "cannot be shared out"),
         ("drift", "drifted apart by step 10"),
         ("drift", "on rank 2 differs"),

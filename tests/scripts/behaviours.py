@@ -1,6 +1,7 @@
 """Many small trials of the library in one launch. Each returns what this rank saw."""
 
 import os
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -8,7 +9,8 @@ from problems import X, Y, decay, dense, embedding, flat, keras, save, sgd
 
 import hvdlaunch.keras as hl
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.rank.keras import checkpoint
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras import compat
 
 job = hl.init()
 TRIALS = []
@@ -272,7 +274,7 @@ def what_fit_shards_itself():
 
 
 def as_if_restarted():
-    checkpoint._stages.clear()
+    state.checkpoint_stages.clear()
 
 
 @trial
@@ -325,6 +327,12 @@ def checkpoint_without_distribute():
     model = dense()
     model.compile("sgd", "mse")
     model.fit(X, Y, verbose=0, callbacks=[hl.Checkpoint("never")])
+
+
+@trial
+def a_private_name_of_keras_is_gone():
+    with mock.patch.object(compat, "LIBRARY", [*compat.LIBRARY, compat.Private("Model", "_gone")]):
+        compiled()
 
 
 @trial

@@ -16,6 +16,7 @@ from hvdlaunch.errors import UsageError
 from hvdlaunch.host.agent.sharding import write_shards
 from hvdlaunch.shared import shards
 from hvdlaunch.shared.manifests import rows as rows_module
+from hvdlaunch.shared.protocol.questions import ManifestToShard, ShardFile, WriteShards
 
 
 @given(st.integers(1, 200), st.integers(1, 20), st.booleans(), st.randoms(use_true_random=True))
@@ -61,12 +62,10 @@ def cut(tmp_path):
         for name, content in files.items():
             path = tmp_path / folder / name
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-            targets = [(rank, f"{tmp_path}/out/{rank}/{name}") for rank in range(3)]
-            manifests.append(
-                {"name": name, "path": str(path), "training": training, "shards": targets}
-            )
-        cut.reports = write_shards({"size": 3, "manifests": manifests})
-        found = [[Path(path).read_bytes().decode() for _, path in m["shards"]] for m in manifests]
+            targets = [ShardFile(rank, f"{tmp_path}/out/{rank}/{name}") for rank in range(3)]
+            manifests.append(ManifestToShard(name, str(path), training, targets))
+        cut.reports = write_shards(WriteShards(3, manifests))
+        found = [[Path(s.path).read_bytes().decode() for s in m.shards] for m in manifests]
         return found[0] if len(found) == 1 else found
 
     return cut
@@ -123,7 +122,7 @@ def test_headers_are_kept_and_quoted_newlines_survive(cut, monkeypatch, name, de
     ]
     assert all(shard[0] == HEADER and len(shard) == 4 for shard in found)
     assert {tuple(row) for shard in found for row in shard[1:]} == set(map(tuple, rows))
-    assert (cut.reports[name]["repeated"], cut.reports[name]["balanced_by"]) == (1, "wav_filesize")
+    assert (cut.reports[name].repeated, cut.reports[name].balanced_by) == (1, "wav_filesize")
 
 
 def test_bare_quotation_marks_in_a_tsv_join_no_rows(cut):

@@ -5,11 +5,20 @@ import contextlib
 import glob
 import json
 import os
-from typing import Dict, Iterator, List, Optional
+from typing import Dict, Iterator, Optional
 
 from hvdlaunch.errors import HostError
 from hvdlaunch.shared.checksums import checksum
-from hvdlaunch.shared.protocol.wire import Message, from_native, to_native
+from hvdlaunch.shared.native import from_native, to_native
+from hvdlaunch.shared.protocol.questions import (
+    CompareFiles,
+    ListFiles,
+    ListSizes,
+    ReadFile,
+    ReconcileFiles,
+    SyncChanges,
+    WriteFiles,
+)
 
 _PARTIAL = ".hvdlaunch-" + os.urandom(4).hex()  # Another host may be writing to the same disk.
 
@@ -28,64 +37,64 @@ def _explained(verb: str, path: str) -> Iterator[None]:
         ) from None
 
 
-def compare(request: Message) -> Dict[str, Optional[str]]:
+def compare(request: CompareFiles) -> Dict[str, Optional[str]]:
     """The files that are missing or different here, with the checksums that they have here."""
-    with _explained("create", request["folder"]):
-        os.makedirs(_path(request["folder"]), exist_ok=True)
-    here = {name: checksum(_path(request["folder"], name)) for name in request["files"]}
-    return {name: digest for name, digest in here.items() if digest != request["files"][name]}
+    with _explained("create", request.folder):
+        os.makedirs(_path(request.folder), exist_ok=True)
+    here = {name: checksum(_path(request.folder, name)) for name in request.checksums}
+    return {name: digest for name, digest in here.items() if digest != request.checksums[name]}
 
 
-def reconcile(request: Message) -> Dict[str, List[str]]:
-    """Sort the differing files by the `ledger` of what was last sent.
+def reconcile(request: ReconcileFiles) -> SyncChanges:
+    """Sort the differing files by the record of what was last sent.
 
     One that has changed only here is kept. One that has changed on both sides is set aside.
     """
     try:
-        with open(_path(request["folder"], request["ledger"]), encoding="ascii") as file:
+        with open(_path(request.folder, request.record), encoding="ascii") as file:
             sent = dict(json.load(file)["files"])
     except (OSError, ValueError, KeyError, TypeError):
         sent = {}
-    found: Dict[str, List[str]] = {"send": [], "kept": [], "aside": []}
-    for name, here in compare(request).items():
-        if here and sent.get(name) == request["files"][name]:
-            found["kept"].append(name)
+    send, kept, set_aside = [], [], []
+    for name, here in compare(CompareFiles(request.folder, request.checksums)).items():
+        if here and sent.get(name) == request.checksums[name]:
+            kept.append(name)
             continue
-        found["send"].append(name)
+        send.append(name)
         if here and here != sent.get(name):
             import shutil
 
-            aside = _path(request["folder"], request["aside"], name)
+            aside = _path(request.folder, request.aside, name)
             with _explained("set aside", name):
                 os.makedirs(os.path.dirname(aside), exist_ok=True)
-                shutil.copy(_path(request["folder"], name), aside + _PARTIAL)
+                shutil.copy(_path(request.folder, name), aside + _PARTIAL)
                 os.replace(aside + _PARTIAL, aside)
-            found["aside"].append(name)
-    return found
+            set_aside.append(name)
+    return SyncChanges(send, kept, set_aside)
 
 
-def write(request: Message) -> None:
+def write(request: WriteFiles) -> None:
     start = 0
-    for piece in request["pieces"]:
-        path = _path(request["folder"], piece["path"])
+    for piece in request.pieces:
+        path = _path(request.folder, piece.path)
         with _explained("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path + _PARTIAL, "wb" if piece["first"] else "ab") as file:
-                os.fchmod(file.fileno(), piece["mode"] | 0o600)
-                start += file.write(request["blob"][start : start + piece["size"]])
-            if piece["last"]:
+            with open(path + _PARTIAL, "wb" if piece.first else "ab") as file:
+                os.fchmod(file.fileno(), piece.mode | 0o600)
+                start += file.write(request.blob[start : start + piece.size])
+            if piece.last:
                 os.replace(path + _PARTIAL, path)
 
 
-def read(request: Message) -> str:
-    with _explained("read", request["path"]), open(_path(request["path"]), "rb") as file:
-        file.seek(request["start"])
-        return base64.b64encode(file.read(request["size"])).decode()
+def read(request: ReadFile) -> str:
+    with _explained("read", request.path), open(_path(request.path), "rb") as file:
+        file.seek(request.start)
+        return base64.b64encode(file.read(request.size)).decode()
 
 
-def listing(request: Message) -> Dict[str, Optional[str]]:
+def listing(request: ListFiles) -> Dict[str, Optional[str]]:
     """The checksum of every file at or under these paths."""
-    roots = [os.path.normpath(_path(request["folder"], path)) for path in request["paths"]]
+    roots = [os.path.normpath(_path(request.folder, path)) for path in request.paths]
     paths = [
         os.path.join(folder, name)
         for root in roots
@@ -95,9 +104,9 @@ def listing(request: Message) -> Dict[str, Optional[str]]:
     return {from_native(path): checksum(path) for path in roots + paths if os.path.isfile(path)}
 
 
-def sizes(request: Message) -> Dict[str, int]:
+def sizes(request: ListSizes) -> Dict[str, int]:
     """Of the files up to one folder deep, by relative path."""
-    root = _path(request["folder"])
+    root = _path(request.folder)
     found = {}
     for path in glob.glob(glob.escape(root) + "/*/*"):
         with contextlib.suppress(OSError):

@@ -5,56 +5,53 @@ import os
 import signal
 import sys
 import threading
-from typing import Any, Callable, Dict, Optional
+from typing import Any, Callable, Dict, Optional, Type
 
-from hvdlaunch.errors import EXIT_UNAVAILABLE
 from hvdlaunch.host.agent import files
 from hvdlaunch.host.mpi.world import World
 from hvdlaunch.host.probes import facts, peers
 from hvdlaunch.host.ranks.group import KILL_SECONDS, Ranks
 from hvdlaunch.host.ranks.preloader import Preloader
-from hvdlaunch.host.system import children, processes
+from hvdlaunch.host.system import children, debug, processes
 from hvdlaunch.host.system.environment import environment
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.host.system.outbox import Outbox
 from hvdlaunch.shared import trainerfiles
-from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol import notices, orders, questions, wire
+from hvdlaunch.shared.protocol.questions import Question, Reply
+from hvdlaunch.shared.protocol.record import Message
 
-_SHARDING_SECONDS = 3600
+_CHILD_SECONDS = 3600
 _spare_descendants = threading.Event()
 
 
-def _traceback() -> str:
-    import traceback
-
-    return traceback.format_exc()
-
-
-def _shard(request: Message) -> Any:
-    return children.call("hvdlaunch.host.agent.sharding", "sharding", request, _SHARDING_SECONDS)
-
-
-def _emancipate(request: Message) -> Any:
-    """Start a launcher, the one descendant that is meant to outlive this agent."""
+def _start_detached_launcher(question: questions.StartDetachedLauncher) -> questions.LauncherResult:
+    """A launcher is the one descendant that is meant to outlive this agent."""
     _spare_descendants.set()
-    command = [sys.executable, *request["arguments"]]
-    return children.run(command, _SHARDING_SECONDS, feed=request["input"].encode())
+    command = [sys.executable, *question.arguments]
+    status, output = children.run(command, _CHILD_SECONDS, feed=question.stdin.encode())
+    return questions.LauncherResult(status, output)
 
 
-# Questions that may take a while, each answered on a thread of its own.
-_QUESTIONS: Dict[str, Callable[[Message], Any]] = {
-    "facts": facts.gather,
-    "trainer": trainerfiles.inspect,
-    "dial": peers.dial,
-    "shard": _shard,
-    "compare": files.compare,
-    "reconcile": files.reconcile,
-    "emancipate": _emancipate,
-    "sizes": files.sizes,
-    "list": files.listing,
-    "read": files.read,
-    "write": files.write,
+def _answer(question: Question[Any]) -> Message:
+    """These may take a while, so each runs on a thread of its own."""
+    if isinstance(question, questions.WriteShards):
+        module = "hvdlaunch.host.agent.sharding"
+        return children.ask_child(module, "sharding", question, _CHILD_SECONDS)
+    return Reply(_ANSWERERS[type(question)](question))
+
+
+_ANSWERERS: Dict[Type[Question[Any]], Callable[[Any], Any]] = {
+    questions.GatherFacts: facts.gather,
+    questions.InspectTrainer: trainerfiles.inspect,
+    questions.Dial: peers.dial,
+    questions.CompareFiles: files.compare,
+    questions.ReconcileFiles: files.reconcile,
+    questions.StartDetachedLauncher: _start_detached_launcher,
+    questions.ListSizes: files.sizes,
+    questions.ListFiles: files.listing,
+    questions.ReadFile: files.read,
+    questions.WriteFiles: files.write,
 }
 
 
@@ -73,7 +70,7 @@ class Agent:
     def run(self) -> None:
         processes.adopt_orphans()
         for number in (signal.SIGTERM, signal.SIGUSR1):
-            notice = {"type": "signal", "signal": int(number)}
+            notice = notices.Signal(int(number))
             self._loop.on_signal(number, functools.partial(self._outbox.send, notice))
         for number in (signal.SIGINT, signal.SIGHUP):
             self._loop.on_signal(number, self._leave)
@@ -83,7 +80,7 @@ class Agent:
         self._close_world()
 
     def _beat(self) -> None:
-        self._outbox.send({"type": "beat"})
+        self._outbox.send(orders.Beat())
         self._silent_beats += 1
         if self._silent_beats > wire.SILENT_BEATS:
             self._leave()
@@ -114,58 +111,56 @@ class Agent:
             self._leave()
 
     def _obey(self, message: Message) -> None:
-        kind = message["type"]
-        if kind in _QUESTIONS:
-            threading.Thread(target=self._answer, args=(message,), daemon=True).start()
-        elif kind == "greet":
-            self._greeter = peers.Greeter(self._loop, message["greeting"])
-            self._outbox.send({"type": "reply", "result": self._greeter.port})
-        elif kind == "stop greeting" and self._greeter:
+        if isinstance(message, questions.Greet):
+            self._greeter = peers.Greeter(self._loop, message.greeting)
+            self._outbox.send(Reply(self._greeter.port))
+        elif isinstance(message, questions.OpenMpiWorld):
+            self._world = World(self._loop, self._outbox.send, message.launch)
+            self._outbox.send(Reply(self._world.script))
+        elif isinstance(message, Question):
+            threading.Thread(target=self._reply, args=(message,), daemon=True).start()
+        elif isinstance(message, orders.StartDebugLog):
+            debug.listeners.append(self._outbox.send)
+            debug.note(f"the agent is process {os.getpid()} of {sys.executable}")
+        elif isinstance(message, orders.StopGreeting) and self._greeter:
             self._greeter.close()
-        elif kind == "preload":
-            self._preloader.prepare(message, environment(message))
-        elif kind == "start":
-            self._start(message)
-        elif kind == "open world":
-            self._world = World(self._loop, self._outbox.send, message)
-            self._outbox.send({"type": "reply", "result": self._world.script})
-        elif kind == "helper" and self._world:
-            self._world.run_helper(message["command"])
-        elif kind == "close world":
+        elif isinstance(message, orders.Preload):
+            self._preloader.prepare(message.launch, environment(message.launch))
+        elif isinstance(message, orders.Start):
+            self._start(message.launch)
+        elif isinstance(message, orders.RunMpiHelper) and self._world:
+            self._world.run_helper(message.command)
+        elif isinstance(message, orders.CloseMpiWorld):
             self._close_world()
         elif self._ranks is None:
             return
-        elif kind == "abort":
+        elif isinstance(message, orders.Abort):
             self._ranks.abort()
-        elif kind == "drain":
+        elif isinstance(message, orders.Drain):
             self._ranks.drain()
-        elif kind == "dump":
+        elif isinstance(message, orders.DumpStacks):
             self._ranks.dump_stacks()
-        elif kind == "value":
+        elif isinstance(message, orders.StoreValue):
             self._ranks.rendezvous.on_value(message)
-        elif kind == "deleted":
+        elif isinstance(message, orders.StoreDeleted):
             self._ranks.rendezvous.on_deleted(message)
 
-    def _start(self, order: Message) -> None:
+    def _start(self, launch: orders.HostLaunch) -> None:
         world = self._world
         if world:
-            for rank in order["ranks"]:
-                rank["env"] = {**world.lent[rank["rank"]], **rank["env"]}
-        on_exit = world.mirror_exit if world else lambda rank, status: None
-        self._ranks = Ranks(self._loop, self._outbox, order, self._preloader, on_exit, self._on_end)
+            launch = launch.replace(ranks=list(map(world.with_mpi_environment, launch.ranks)))
+        on_exit = world.mirror_exit if world else lambda ended: None
+        self._ranks = Ranks(
+            self._loop, self._outbox, launch, self._preloader, on_exit, self._on_end
+        )
 
     def _close_world(self) -> None:
         if self._world:
             self._world.close()
         self._world = None
 
-    def _answer(self, question: Message) -> None:
-        try:
-            reply = children.reply_to(_QUESTIONS[question["type"]], question)
-        except Exception:
-            failure = "the agent failed:\n" + _traceback()
-            reply = {"error": failure, "fix": None, "status": EXIT_UNAVAILABLE}
-        self._outbox.send({"type": "reply", **reply})
+    def _reply(self, question: Question[Any]) -> None:
+        self._outbox.send(children.reply_with(lambda: _answer(question)))
 
 
 def main(text: bool) -> None:
@@ -176,7 +171,9 @@ def main(text: bool) -> None:
     except OSError as error:
         os.write(2, os.fsencode(f"{error}\n"))
     except Exception:
-        os.write(2, os.fsencode(_traceback()))
+        import traceback
+
+        os.write(2, os.fsencode(traceback.format_exc()))
     finally:
         if not _spare_descendants.is_set():
             processes.kill_descendants()

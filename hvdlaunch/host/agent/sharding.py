@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from typing import Any, Dict, List, Sequence
+from typing import Dict, List, Sequence
 
 from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.host.system.children import answer
@@ -11,22 +11,20 @@ from hvdlaunch.shared.checksums import checksum
 from hvdlaunch.shared.manifests import rewrite
 from hvdlaunch.shared.manifests.parallel import align
 from hvdlaunch.shared.manifests.rows import Manifest
-from hvdlaunch.shared.protocol.wire import Message, to_native
+from hvdlaunch.shared.native import to_native
+from hvdlaunch.shared.protocol.questions import ShardSummary, WriteShards
 
 _ROWS_AT_ONCE = 8192
 
 
-def write_shards(request: Message) -> Dict[str, Any]:
-    """Each manifest has a name, a path, whether it is for training, and a shard per local rank."""
-    reports: Dict[str, Any] = {}
+def write_shards(request: WriteShards) -> Dict[str, ShardSummary]:
+    reports = {}
     for training in (True, False):
-        wanted = {
-            each["name"]: each for each in request["manifests"] if each["training"] == training
-        }
+        wanted = {each.name: each for each in request.manifests if each.training == training}
         with contextlib.ExitStack() as stack:
             manifests = {
                 name: stack.enter_context(
-                    contextlib.closing(Manifest(os.path.expanduser(to_native(each["path"]))))
+                    contextlib.closing(Manifest(os.path.expanduser(to_native(each.path))))
                 )
                 for name, each in wanted.items()
             }
@@ -41,12 +39,12 @@ def write_shards(request: Message) -> Dict[str, Any]:
                     )
                 if rows not in deals:
                     deals[rows] = (
-                        shards.deal_equally(rows, request["size"], manifest.sizes)
+                        shards.deal_equally(rows, request.size, manifest.sizes)
                         if training
-                        else shards.deal_once(rows, request["size"])
+                        else shards.deal_once(rows, request.size)
                     )
-                for rank, path in wanted[name]["shards"]:
-                    _write(manifest, deals[rows][rank], to_native(path))
+                for shard in wanted[name].shards:
+                    _write(manifest, deals[rows][shard.rank], to_native(shard.path))
                 reports[name] = _report(manifest, deals[rows], training)
     return reports
 
@@ -68,7 +66,7 @@ def _write(manifest: Manifest, rows: Sequence[int], path: str) -> None:
         ) from None
 
 
-def _report(manifest: Manifest, deal: List[Sequence[int]], training: bool) -> Dict[str, Any]:
+def _report(manifest: Manifest, deal: List[Sequence[int]], training: bool) -> ShardSummary:
     layout = manifest.layout
     notes = list(layout.notes)
     if rewrite.shard_delimiter(manifest) != layout.delimiter:
@@ -76,14 +74,14 @@ def _report(manifest: Manifest, deal: List[Sequence[int]], training: bool) -> Di
     elif layout.delimiter == ";":
         notes.append("it is separated by semicolons, and so are its shards")
     size = layout.size if training and len(deal) > 1 else None
-    return {
-        "sha256": checksum(manifest.path),
-        "rows": len(manifest),
-        "most": max(map(len, deal)),
-        "repeated": sum(map(len, deal)) - len(manifest),
-        "balanced_by": layout.header[size] if isinstance(size, int) else size,
-        "notes": notes,
-    }
+    return ShardSummary(
+        sha256=checksum(manifest.path),
+        rows=len(manifest),
+        most=max(map(len, deal)),
+        repeated=sum(map(len, deal)) - len(manifest),
+        balanced_by=layout.header[size] if isinstance(size, int) else size,
+        notes=notes,
+    )
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from typing import Dict, List
 
 from hvdlaunch.host.probes.preloadable import first_on_path
 from hvdlaunch.host.ranks.keeper import Forked
-from hvdlaunch.rank.hook import startup as hook
+from hvdlaunch.rank.hook import startup
 from hvdlaunch.shared.invocation import take_apart
 from hvdlaunch.shared.titles import set_title
 
@@ -54,7 +54,7 @@ def run(rank: Forked, initial: Dict[str, str]) -> None:
     if "__mp_main__" in sys.modules:  # under which multiprocessing's children know it
         sys.modules["__mp_main__"] = main
     vars(main).update(__builtins__=builtins, __annotations__={})
-    hook.wake()
+    startup.wake()
     try:
         if target[0] == "-m":
             vars(runpy)["_run_module_as_main"](target[1])

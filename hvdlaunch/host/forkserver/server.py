@@ -3,20 +3,26 @@
 import array
 import atexit
 import gc
-import json
 import os
 import signal
 import socket
 import sys
 import threading
-from typing import Any, List, Optional, Tuple
+from typing import List, Optional, Sequence, Tuple
 
 from hvdlaunch.host.forkserver import script
 from hvdlaunch.host.ranks.keeper import keep
 from hvdlaunch.host.ranks.preloader import DESCRIPTORS_AT_ONCE, MESSAGE_BYTES
 from hvdlaunch.host.system import processes
 from hvdlaunch.rank.hook import devices
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol.onhost import (
+    Descriptors,
+    Import,
+    KeeperForked,
+    Loaded,
+    LoadLibraries,
+)
 from hvdlaunch.shared.titles import set_title
 
 _TRIAL_SECONDS = 120
@@ -26,15 +32,15 @@ def main() -> None:
     processes.die_with_parent()
     agent = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=int(sys.argv[1]))
     agent.set_inheritable(False)
-    request = json.loads(agent.recv(MESSAGE_BYTES).decode())
+    request = wire.decode(agent.recv(MESSAGE_BYTES), LoadLibraries)
     set_title(["hvdlaunch-preloader"])
     initial = dict(os.environ)
-    script.enter_path(request["target"])
+    script.enter_path(list(request.target))
     loaded: List[str] = []
     atexit.register(script.spare_at_exit, loaded)
-    why = _load(request["imports"]) or _unfit_for(request["gpu"])
+    why = _load(request.imports) or _unfit_for(request.gpu)
     loaded += sys.modules
-    agent.send(json.dumps({"why": why or None}).encode())
+    agent.send(wire.encode(Loaded(why)))
     while not why:
         fds = _receive(agent)
         if fds is None:
@@ -48,12 +54,12 @@ def main() -> None:
     os._exit(0)
 
 
-def _load(imports: List[Any]) -> Optional[str]:
+def _load(imports: Sequence[Import]) -> Optional[str]:
     """Returns why the ranks cannot be forked from here, if they cannot."""
     gc.disable()  # It would only walk over what is going to stay.
     try:
-        for module, members in imports:
-            __import__(module, fromlist=members)
+        for each in imports:
+            __import__(each.module, fromlist=each.members)
     except BaseException as error:
         return f"importing its libraries failed with {type(error).__name__}"
     if hasattr(gc, "freeze"):
@@ -97,10 +103,10 @@ def _receive(agent: socket.socket) -> Optional[List[Tuple[int, int]]]:
         data, ancillary, _, _ = agent.recvmsg(MESSAGE_BYTES, room)
         if not data:
             return None
-        message: Message = json.loads(data.decode())
+        message = wire.decode(data, Descriptors)
         fds.frombytes(ancillary[0][2])
-        found += zip(message["fds"], fds)
-        if message["last"]:
+        found += zip(message.fds, fds)
+        if message.last:
             return found
 
 
@@ -116,7 +122,7 @@ def _fork_orphan(agent: socket.socket) -> bool:
         return False
     pid = os.fork()
     if pid:
-        os.write(theirs, json.dumps({"keeper": pid}).encode())
+        os.write(theirs, wire.encode(KeeperForked(pid)))
         os._exit(0)
     os.close(ours)
     os.close(theirs)

@@ -1,36 +1,35 @@
-"""What MPI starts in place of a rank, and in place of ssh. See `mpi`."""
+"""What MPI starts in place of a rank, and in place of ssh. See `world`."""
 
 import os
 import socket
 import sys
 
+from hvdlaunch.shared.native import from_native
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message, from_native
+from hvdlaunch.shared.protocol.notices import Exit, MpiLogin
+from hvdlaunch.shared.protocol.onhost import MpiEnvironment
+from hvdlaunch.shared.protocol.record import Message
 
 _MPI_PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMIX_", "PMI_", "SLURM_")
 # The stubs' Slurm step holds no GPUs, and the rank should not hear otherwise of its own.
-_NOT_LENT = ("SLURM_CPU", "SLURM_GPU", "SLURM_STEP_GPUS")
+_NOT_PASSED_ON = ("SLURM_CPU", "SLURM_GPU", "SLURM_STEP_GPUS")
 
 
 def main() -> None:
     address, role, *arguments = sys.argv[2:]
     message: Message
     if role == "rsh":
-        message = {
-            "type": "rsh",
-            "host": arguments[0],
-            "command": from_native(" ".join(arguments[1:])),
-        }
+        message = MpiLogin(arguments[0], from_native(" ".join(arguments[1:])))
     else:
         env = {
             from_native(name): from_native(value)
             for name, value in os.environ.items()
-            if name.startswith(_MPI_PREFIXES) and not name.startswith(_NOT_LENT)
+            if name.startswith(_MPI_PREFIXES) and not name.startswith(_NOT_PASSED_ON)
         }
-        message = {"type": "lend", "rank": int(role), "env": env}
+        message = MpiEnvironment(int(role), env)
     with socket.socket(socket.AF_UNIX) as line:
         line.connect(address)
         line.sendall(wire.encode(message))
         replies = wire.Decoder().feed(line.recv(4096))
-    status = replies[0]["status"] if replies else 1
+    status = next((reply.status for reply in replies if isinstance(reply, Exit)), 1)
     sys.exit(status if status >= 0 else 128 - status)

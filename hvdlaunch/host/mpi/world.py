@@ -1,6 +1,6 @@
 """This host's part in forming an Open MPI world from ranks that MPI does not start.
 
-mpirun or srun starts a stub for each rank. The stub lends the environment that MPI gave it to
+mpirun or srun starts a stub for each rank. The stub passes the environment that MPI gave it to
 the agent, which starts the real rank with it, and then exits as that rank did. mpirun also
 believes that it logs in to the other hosts, but its `rsh` only asks their agents to start orted.
 """
@@ -9,29 +9,36 @@ import contextlib
 import os
 import shlex
 import socket
-from typing import Callable, Dict, List
+from typing import Callable, Dict, List, Mapping, Sequence
 
 from hvdlaunch.host.ranks.spawner import Spawner
 from hvdlaunch.host.system.children import module_command
 from hvdlaunch.host.system.environment import environment
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.host.system.scratch import remove_scratch, scratch_folder
+from hvdlaunch.shared.native import from_native
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message, from_native
+from hvdlaunch.shared.protocol.notices import Exit, MpiHelperEnded, MpiLogin, MpiReady
+from hvdlaunch.shared.protocol.onhost import MpiEnvironment, RankProcess, Spawn
+from hvdlaunch.shared.protocol.orders import HostLaunch, RankLaunch
+from hvdlaunch.shared.protocol.record import Message
 
 
 class World:
-    def __init__(self, loop: Loop, send: Callable[[Message], None], order: Message) -> None:
+    def __init__(self, loop: Loop, send: Callable[[Message], None], launch: HostLaunch) -> None:
         self._loop = loop
         self._send = send
         self._folder = scratch_folder()
         # Without the defaults, or mpirun would hand this host's interface to all the others.
-        self._env = {**environment({**order, "defaults": {}}), "TMPDIR": from_native(self._folder)}
-        self._expected = len(order["ranks"])
+        self._env = {
+            **environment(launch.replace(defaults={})),
+            "TMPDIR": from_native(self._folder),
+        }
+        self._expected = len(launch.ranks)
         self._callers: List[socket.socket] = []
         self._stubs: Dict[int, socket.socket] = {}
         self._helpers: List[Spawner] = []
-        self.lent: Dict[int, Dict[str, str]] = {}
+        self._mpi_environments: Dict[int, Mapping[str, str]] = {}
         address = os.path.join(self._folder, "socket")
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(address)
@@ -42,24 +49,27 @@ class World:
             words = map(shlex.quote, [*module_command("hvdlaunch.host.mpi.stub"), address])
             file.write(os.fsencode('exec {} "$@"\n'.format(" ".join(words))))
 
-    def run_helper(self, command: List[str]) -> None:
+    def run_helper(self, command: Sequence[str]) -> None:
         """Start mpirun or orted, which must outlive this host's ranks for the other hosts' sake."""
         path = os.path.join(self._folder, f"log-{len(self._helpers)}")
         log = open(path, "w+b")  # noqa: SIM115 - closed when the helper ends
         pipe = os.dup(log.fileno())
 
         def on_message(message: Message) -> None:
-            if message["type"] == "exit":
-                words = os.pread(log.fileno(), 4000, 0).decode("utf-8", "replace")
-                self._send({"type": "helper ended", "status": message["status"], "words": words})
+            if isinstance(message, Exit):
+                output = os.pread(log.fileno(), 4000, 0).decode("utf-8", "replace")
+                self._send(MpiHelperEnded(message.status, output))
 
-        helper = {"rank": 0, "command": command, "env": {}, "pipes": [pipe, pipe]}
-        order = {"ranks": [helper], "env": self._env, "scratch": from_native(self._folder)}
+        helper = RankProcess(RankLaunch(0, command, {}), [pipe, pipe])
+        order = Spawn([helper], self._env, from_native(self._folder))
         self._helpers.append(Spawner(self._loop, order, on_message, lambda _: log.close()))
 
-    def mirror_exit(self, rank: int, status: int) -> None:
+    def with_mpi_environment(self, rank: RankLaunch) -> RankLaunch:
+        return rank.replace(env={**self._mpi_environments[rank.rank], **rank.env})
+
+    def mirror_exit(self, ended: Exit) -> None:
         with contextlib.suppress(OSError, KeyError):
-            self._stubs[rank].sendall(wire.encode({"type": "exit", "status": status}))
+            self._stubs[ended.rank].sendall(wire.encode(ended))
 
     def close(self) -> None:
         for helper in self._helpers:
@@ -85,10 +95,10 @@ class World:
         self._loop.watch(caller, read)
 
     def _hear(self, caller: socket.socket, message: Message) -> None:
-        if message["type"] == "rsh":
+        if isinstance(message, MpiLogin):
             self._send(message)
-            return
-        self._stubs[message["rank"]] = caller
-        self.lent[message["rank"]] = message["env"]
-        if len(self.lent) == self._expected:
-            self._send({"type": "lent"})
+        elif isinstance(message, MpiEnvironment):
+            self._stubs[message.rank] = caller
+            self._mpi_environments[message.rank] = message.env
+            if len(self._mpi_environments) == self._expected:
+                self._send(MpiReady())

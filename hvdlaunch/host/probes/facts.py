@@ -1,53 +1,73 @@
-"""Gather the fields of `HostFacts`. Nothing here imports TensorFlow."""
+"""Gather `HostFacts`. Nothing here imports TensorFlow."""
 
 import os
 import sys
-from typing import Any, Dict, Optional
+from typing import Optional
 
 from hvdlaunch.host.probes import machine, packages, scripts
-from hvdlaunch.host.probes.gpus import find_gpus
+from hvdlaunch.host.probes.gpus import GpuFacts, find_gpus
 from hvdlaunch.host.probes.interfaces import list_interfaces, network_id
-from hvdlaunch.host.probes.mpi import find_mpi
+from hvdlaunch.host.probes.mpi import MpiFacts, find_mpi
 from hvdlaunch.host.system.children import BUNDLE, is_program
 from hvdlaunch.shared.checksums import checksum
-from hvdlaunch.shared.protocol.wire import Message, from_native, to_native
+from hvdlaunch.shared.native import from_native, to_native
+from hvdlaunch.shared.protocol.facts import HostFacts, Package
+from hvdlaunch.shared.protocol.questions import GatherFacts
 
 
-def gather(request: Message) -> Dict[str, Any]:
+def gather(question: GatherFacts) -> HostFacts:
     """Enter the working directory, and describe the host as a rank would find it."""
-    env = {**os.environ, **{name: to_native(value) for name, value in request["env"].items()}}
-    facts: Dict[str, Any] = {"workdir_problem": _enter(to_native(request["workdir"]))}
-    script, program = to_native(request["script"] or ""), to_native(request["program"] or "")
-    facts.update(scripts.scan(script))
-    facts["needs"] = sorted({*facts["needs"], *request["needs"]})
+    env = {**os.environ, **{name: to_native(value) for name, value in question.env.items()}}
+    workdir_problem = _enter(to_native(question.workdir))
+    script, program = to_native(question.script or ""), to_native(question.program or "")
+    scanned = scripts.scan(script)
 
     search = [os.path.abspath(os.path.dirname(script))] if script.endswith(".py") else []
     search += [os.path.abspath(entry) for entry in env.get("PYTHONPATH", "").split(":") if entry]
     python = packages.describe(search + sys.path)
-    tensorflow, horovod = map(python["packages"].get, ("tensorflow", "horovod"))
-    if tensorflow and tensorflow["build"]["cuda"]:
-        facts["cuda_libraries"] = machine.cuda_libraries(env, tensorflow["location"])
-    if horovod and "+hvdlaunch" not in (horovod["version"] or ""):
-        facts["own_address"] = machine.own_address()
+    found = {name: Package(**fields) for name, fields in python["packages"].items()}
+    tensorflow, horovod = found.get("tensorflow"), found.get("horovod")
+    cuda_libraries = []
+    if tensorflow and tensorflow.build["cuda"]:
+        cuda_libraries = machine.cuda_libraries(env, tensorflow.location)
+    is_unpatched = horovod and "+hvdlaunch" not in (horovod.version or "")
 
+    gpus = find_gpus(env) if question.gpus else GpuFacts()
+    mpi = find_mpi(env) if question.mpi else MpiFacts()
     path = os.pathsep.join([env.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-    return {
-        **facts,
-        "workdir": from_native(os.getcwd()),
-        "home": from_native(os.path.expanduser("~")),
-        "bundle": from_native(BUNDLE),
-        "python": from_native(sys.executable),
-        "python_version": python["version"],
-        "packages": python["packages"],
-        "network_id": network_id(),
-        "interfaces": list_interfaces(),
-        "program_found": not program or is_program(program, path),
-        "script_checksum": (script and (checksum(script) or "")[:12]) or None,
-        "file_sizes": {name: _size(to_native(name)) for name in request["files"]},
-        **machine.limits(to_native(request["run_dir"])),
-        **(find_gpus(env) if request["gpus"] else {"gpus": []}),
-        **(find_mpi(env) if request["mpi"] else {}),
-    }
+    return HostFacts(
+        workdir=from_native(os.getcwd()),
+        home=from_native(os.path.expanduser("~")),
+        workdir_problem=workdir_problem,
+        bundle=from_native(BUNDLE),
+        python=from_native(sys.executable),
+        python_version=python["version"],
+        packages=found,
+        nvidia_hardware=gpus.nvidia_hardware,
+        has_nvidia_smi=gpus.has_nvidia_smi,
+        gpus=gpus.usable,
+        lost_gpus=gpus.lost,
+        cuda_libraries=cuda_libraries,
+        gpu_problem=gpus.problem,
+        visible_devices=gpus.visible_devices,
+        granted_devices=gpus.granted_devices,
+        open_mpi=mpi.version,
+        mpi_has_pmix=mpi.has_pmix,
+        slurm_has_pmix=mpi.slurm_has_pmix,
+        network_id=network_id(),
+        interfaces=list_interfaces(),
+        own_address=machine.own_address() if is_unpatched else None,
+        in_container=machine.in_container(),
+        shm_bytes=machine.free_bytes("/dev/shm"),
+        disk_bytes=machine.room_for(to_native(question.run_dir)),
+        descriptors=machine.descriptor_limit(),
+        cores=machine.cores(),
+        program_found=not program or is_program(program, path),
+        script_checksum=(script and (checksum(script) or "")[:12]) or None,
+        file_sizes={name: _size(to_native(name)) for name in question.files},
+        needs=sorted({*scanned.needs, *question.needs}),
+        variables_mentioned=scanned.variables_mentioned,
+    )
 
 
 def _enter(workdir: str) -> Optional[str]:

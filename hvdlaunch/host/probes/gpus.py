@@ -5,10 +5,11 @@ import glob
 import os
 import re
 import threading
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 from hvdlaunch.host.probes.machine import cpu_list
 from hvdlaunch.host.system.children import is_program, run
+from hvdlaunch.shared.protocol.facts import Gpu, GpuProcess, LostGpu
 
 DEADLINE_SECONDS = 10
 _INVALID_ARGUMENT = 2
@@ -21,18 +22,43 @@ _LOST = re.compile(
 )
 # Images carry nvidia-smi onto machines that have no card, where it says one of these.
 _NO_CARD = re.compile("No devices (were )?found|couldn't communicate with")
+# Some desktops compute a little, and MPS serves whoever does.
+_HARMLESS = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote-desktop", "kwin", "nvidia-cuda-mps")
 
 
-def find_gpus(env: Dict[str, str]) -> Dict[str, Any]:
-    """The GPU fields of `HostFacts`."""
-    facts: Dict[str, Any] = {
-        "gpus": [],
-        "visible_devices": env.get("CUDA_VISIBLE_DEVICES"),
-        "granted_devices": os.environ.get("HVDLAUNCH_GRANTED_GPUS"),
-        "nvidia_hardware": _on_pci_bus() or os.environ.get("HVDLAUNCH_GPUS_OUTSIDE", "0") != "0",
-        "has_nvidia_smi": is_program("nvidia-smi", env.get("PATH", os.defpath)),
-    }
-    if not facts["has_nvidia_smi"]:
+class GpuFacts(NamedTuple):
+    nvidia_hardware: bool = False
+    has_nvidia_smi: bool = False
+    visible_devices: Optional[str] = None
+    granted_devices: Optional[str] = None
+    usable: Sequence[Gpu] = ()
+    lost: Sequence[LostGpu] = ()
+    problem: Optional[str] = None
+
+
+class _Listed(NamedTuple):
+    number: int
+    name: str
+    uuid: str
+    card: str
+    """The UUID of the whole card, which differs for a MIG instance."""
+
+
+class _Details(NamedTuple):
+    memory_mib: Optional[int] = None
+    driver: Optional[str] = None
+    capability: Optional[str] = None
+    near_cpus: Sequence[int] = ()
+
+
+def find_gpus(env: Dict[str, str]) -> GpuFacts:
+    facts = GpuFacts(
+        nvidia_hardware=_on_pci_bus() or os.environ.get("HVDLAUNCH_GPUS_OUTSIDE", "0") != "0",
+        has_nvidia_smi=is_program("nvidia-smi", env.get("PATH", os.defpath)),
+        visible_devices=env.get("CUDA_VISIBLE_DEVICES"),
+        granted_devices=os.environ.get("HVDLAUNCH_GRANTED_GPUS"),
+    )
+    if not facts.has_nvidia_smi:
         return facts
     (status, listing), details, users = _at_once(
         lambda: run(["nvidia-smi", "-L"], DEADLINE_SECONDS, env),
@@ -41,26 +67,40 @@ def find_gpus(env: Dict[str, str]) -> Dict[str, Any]:
     )
     if status is None:
         problem = f"nvidia-smi did not answer within {DEADLINE_SECONDS} s"
-        return {**facts, "nvidia_hardware": True, "gpu_problem": problem}
-    gpus, lost = _parse_listing(listing)
-    for gpu in gpus:
-        card = gpu.pop("card")
-        if lost and card not in details:  # A lost GPU makes a query of all of them fail.
-            details.update(_details(env, "--id=" + card))
-        gpu.update(details.get(card, {}))
-        # Which instance of a card a process runs on is not told, so none counts as busy.
-        gpu["processes"] = [
-            [int(pid), program, _number(used)]
+        return facts._replace(nvidia_hardware=True, problem=problem)
+    listed, lost = _parse_listing(listing)
+    gpus = []
+    for each in listed:
+        if lost and each.card not in details:  # A lost GPU makes a query of all of them fail.
+            details.update(_details(env, "--id=" + each.card))
+        known: _Details = details.get(each.card, _Details())
+        # nvidia-smi does not tell which MIG instance a process runs on, so none counts as busy.
+        processes = [
+            GpuProcess(int(pid), program, _number(used))
             for uuid, pid, used, program in users
-            if uuid == gpu["uuid"] and pid.isdigit()
+            if uuid == each.uuid
+            and pid.isdigit()
+            and not program.rpartition("/")[2].startswith(_HARMLESS)
         ]
-    facts.update(gpus=gpus, lost_gpus=lost)
-    if not gpus:
-        facts["gpu_problem"] = "nvidia-smi says: " + (
-            " ".join(listing.split())[:400] or f"status {status}"
+        gpus.append(
+            Gpu(
+                each.number,
+                each.uuid,
+                each.name,
+                known.memory_mib,
+                known.driver,
+                known.capability,
+                processes,
+                known.near_cpus,
+            )
         )
-    facts["nvidia_hardware"] |= bool(gpus) or not _NO_CARD.search(listing)
-    return facts
+    complaint = " ".join(listing.split())[:400] or f"status {status}"
+    return facts._replace(
+        nvidia_hardware=facts.nvidia_hardware or bool(gpus) or not _NO_CARD.search(listing),
+        usable=gpus,
+        lost=lost,
+        problem=None if gpus else "nvidia-smi says: " + complaint,
+    )
 
 
 def _at_once(*calls: Callable[[], Any]) -> List[Any]:
@@ -78,37 +118,37 @@ def _at_once(*calls: Callable[[], Any]) -> List[Any]:
     return results
 
 
-def _parse_listing(listing: str) -> Tuple[List[Dict[str, Any]], List[Tuple[int, str]]]:
+def _parse_listing(listing: str) -> Tuple[List[_Listed], List[LostGpu]]:
     """The usable devices, where MIG instances stand for their card, and the lost cards."""
-    gpus: List[Dict[str, Any]] = []
+    gpus: List[_Listed] = []
     lost = []
-    card: Dict[str, Any] = {}
+    card = None
     index = -1
     for line in listing.splitlines():
         whole, instance, gone = _CARD.match(line), _INSTANCE.match(line), _LOST.match(line)
         if whole:
             index = int(whole[1])
-            card = {"index": index, "name": whole[2], "uuid": whole[3], "card": whole[3]}
+            card = _Listed(index, whole[2], whole[3], whole[3])
             gpus.append(card)
         elif instance and card:
             gpus = [gpu for gpu in gpus if gpu is not card]
-            gpus.append({**card, "name": f"{card['name']}, {instance[1]}", "uuid": instance[2]})
+            gpus.append(card._replace(name=f"{card.name}, {instance[1]}", uuid=instance[2]))
         elif gone:
             index = int(gone[1] or index + 1)
-            lost.append((index, gone[2]))
+            lost.append(LostGpu(index, gone[2]))
     return gpus, lost
 
 
-def _details(env: Dict[str, str], *options: str) -> Dict[str, Dict[str, Any]]:
+def _details(env: Dict[str, str], *options: str) -> Dict[str, _Details]:
     rows = query("gpu", "uuid,memory.total,driver_version,pci.bus_id,compute_cap", env, options)
     return {
-        uuid: {
-            "memory_mib": _number(memory),
-            "driver": driver,
+        uuid: _Details(
+            _number(memory),
+            driver,
+            capability if re.fullmatch(r"\d+\.\d", capability) else None,
             # nvidia-smi writes the domain with eight digits, and the kernel with four.
-            "near_cpus": cpu_list(f"/sys/bus/pci/devices/{bus[-12:].lower()}/local_cpulist"),
-            "capability": capability if re.fullmatch(r"\d+\.\d", capability) else None,
-        }
+            cpu_list(f"/sys/bus/pci/devices/{bus[-12:].lower()}/local_cpulist"),
+        )
         for uuid, memory, driver, bus, capability in rows
     }
 

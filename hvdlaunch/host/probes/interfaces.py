@@ -6,15 +6,17 @@ import os
 import socket
 import struct
 import sys
-from typing import List, Tuple
+from typing import List
+
+from hvdlaunch.shared.protocol.facts import Interface
 
 _GET_FLAGS, _GET_ADDRESS, _GET_NETMASK = 0x8913, 0x8915, 0x891B
 _UP_AND_RUNNING = 0x1 | 0x40
 
 
-def list_interfaces() -> List[Tuple[str, str, str, int]]:
+def list_interfaces() -> List[Interface]:
     if sys.platform != "linux":
-        return [("lo0", "127.0.0.1", "127.0.0.0/8", 0)]
+        return [Interface("lo0", "127.0.0.1", "127.0.0.0/8", 0)]
     found = []
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
@@ -27,7 +29,9 @@ def list_interfaces() -> List[Tuple[str, str, str, int]]:
                 bits = sum(bin(byte).count("1") for byte in mask)
                 if flags & _UP_AND_RUNNING == _UP_AND_RUNNING:
                     found.append(
-                        (name, socket.inet_ntoa(address), f"{network}/{bits}", _speed(name))
+                        Interface(
+                            name, socket.inet_ntoa(address), f"{network}/{bits}", _speed(name)
+                        )
                     )
     return found
 

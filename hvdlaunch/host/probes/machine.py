@@ -7,25 +7,27 @@ import re
 import resource
 import socket
 import sys
-from typing import Any, Dict, List, Optional
+from typing import Dict, List, Optional
 
 _LIBRARY = re.compile(r"lib(?:cuda|cudart|cublas|cudnn)\.so\.\d[\d.]*")
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
 
 
-def limits(run_dir: str) -> Dict[str, Any]:
+def descriptor_limit() -> Optional[int]:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    existing = os.path.abspath(os.path.expanduser(run_dir))
+    return hard if hard > 0 else None
+
+
+def room_for(folder: str) -> Optional[int]:
+    """Return the free bytes on the disk of a folder that may not exist yet."""
+    existing = os.path.abspath(os.path.expanduser(folder))
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
-    return {
-        "shm_bytes": _free_bytes("/dev/shm"),
-        "disk_bytes": _free_bytes(existing),
-        "cores": cores(),
-        "descriptors": hard if hard > 0 else None,
-        "in_container": "HVDLAUNCH_GPUS_OUTSIDE" in os.environ
-        or any(map(os.path.exists, _CONTAINER_FILES)),
-    }
+    return free_bytes(existing)
+
+
+def in_container() -> bool:
+    return "HVDLAUNCH_GPUS_OUTSIDE" in os.environ or any(map(os.path.exists, _CONTAINER_FILES))
 
 
 def cores() -> List[List[int]]:
@@ -47,7 +49,7 @@ def cpu_list(path: str) -> List[int]:
     return [cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)]
 
 
-def _free_bytes(path: str) -> Optional[int]:
+def free_bytes(path: str) -> Optional[int]:
     try:
         status = os.statvfs(path)
     except OSError:

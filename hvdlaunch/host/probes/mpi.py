@@ -1,23 +1,24 @@
 """What this host has of MPI. Asked only for jobs that use it."""
 
 import re
-from typing import Any, Dict, List
+from typing import Dict, List, NamedTuple, Optional
 
 from hvdlaunch.host.system.children import run
 
 
-def find_mpi(env: Dict[str, str]) -> Dict[str, Any]:
-    """The MPI fields of `HostFacts`."""
+class MpiFacts(NamedTuple):
+    version: Optional[str] = None
+    has_pmix: bool = False
+    slurm_has_pmix: bool = False
+
+
+def find_mpi(env: Dict[str, str]) -> MpiFacts:
     info = _output(["ompi_info", "--parsable"], env)
     plugins = _output(["srun", "--mpi=list"], env) if "SLURM_JOB_ID" in env else ""
     version = re.search(r"^ompi:version:full:(\S+)", info, re.MULTILINE)
     # From version 5 PMIx is always there. Before, it is a component: pmix3x, or ext3x if external.
     pmix = re.search(r"^mca:pmix:(pmix|ext)\d|^ompi:version:full:([5-9]|\d\d)", info, re.MULTILINE)
-    return {
-        "open_mpi": version and version[1],
-        "mpi_has_pmix": bool(pmix),
-        "slurm_has_pmix": "pmix" in plugins,
-    }
+    return MpiFacts(version[1] if version else None, bool(pmix), "pmix" in plugins)
 
 
 def _output(command: List[str], env: Dict[str, str]) -> str:

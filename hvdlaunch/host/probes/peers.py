@@ -12,7 +12,7 @@ import time
 from typing import Dict, Optional
 
 from hvdlaunch.host.system.loop import Loop
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.questions import Dial
 
 
 class Greeter:
@@ -40,34 +40,34 @@ class Greeter:
             return
 
 
-def dial(request: Message) -> Dict[str, Dict[str, str]]:
+def dial(request: Dial) -> Dict[str, Dict[str, str]]:
     """Call every address of every peer at once. Each result is "ok" or a reason.
 
     Addresses that stay silent are given up after `linger` seconds once every peer has answered
     on some other one, and after `timeout` seconds in any case.
     """
-    results: Dict[str, Dict[str, str]] = {peer["name"]: {} for peer in request["peers"]}
+    results: Dict[str, Dict[str, str]] = {peer.name: {} for peer in request.peers}
     with selectors.PollSelector() as selector:
-        for peer in request["peers"]:
-            for address in peer["addresses"]:
+        for peer in request.peers:
+            for address in peer.addresses:
                 call = socket.socket()
                 call.setblocking(False)
-                code = call.connect_ex((address, peer["port"]))
+                code = call.connect_ex((address, peer.port))
                 if code in (0, errno.EINPROGRESS):
-                    results[peer["name"]][address] = "no answer"
+                    results[peer.name][address] = "no answer"
                     selector.register(call, selectors.EVENT_READ, (call, peer, address))
                 else:
-                    results[peer["name"]][address] = os.strerror(code).lower()
+                    results[peer.name][address] = os.strerror(code).lower()
                     call.close()
-        deadline = time.monotonic() + request["timeout"]
+        deadline = time.monotonic() + request.timeout
         while selector.get_map() and time.monotonic() < deadline:
             for key, _ in selector.select(deadline - time.monotonic()):
                 call, peer, address = key.data
                 selector.unregister(call)
                 with call:
-                    results[peer["name"]][address] = _complaint(call, peer["greeting"]) or "ok"
+                    results[peer.name][address] = _complaint(call, peer.greeting) or "ok"
             if all("ok" in own.values() for own in results.values()):
-                deadline = min(deadline, time.monotonic() + request["linger"])
+                deadline = min(deadline, time.monotonic() + request.linger)
         for key in list(selector.get_map().values()):
             key.data[0].close()
     return results

@@ -8,7 +8,9 @@ from typing import Callable, Dict, List, NamedTuple
 
 from hvdlaunch.host.probes import gpus
 from hvdlaunch.host.system import processes
-from hvdlaunch.shared.protocol.wire import HOROVOD_THREAD, Message
+from hvdlaunch.shared.protocol.notices import Activity, Pulse
+from hvdlaunch.shared.protocol.record import Message
+from hvdlaunch.shared.protocol.wire import HOROVOD_THREAD
 
 # These spin while they wait, so their work says nothing about the script's.
 _WAITING_THREADS = (HOROVOD_THREAD.encode(), b"NCCL", b"cuda")
@@ -55,7 +57,7 @@ def usage_of(pids: List[int]) -> Usage:
     return Usage(cpu, moved, frozen)
 
 
-class Pulse(threading.Thread):
+class PulseSender(threading.Thread):
     """The caller keeps `pids` up to date. `uuids` has the GPU of each rank that has one."""
 
     def __init__(
@@ -89,13 +91,13 @@ class Pulse(threading.Thread):
                 before[rank] = usage
                 percent = use.get(self._uuids.get(rank, ""), "")
                 ranks.append(
-                    {
-                        "rank": rank,
-                        "cores": max(0.0, usage.cpu_seconds - last.cpu_seconds) / (now - then),
-                        "io": max(0, usage.io_bytes - last.io_bytes) / (now - then),
-                        "frozen": usage.frozen,
-                        "gpu": int(percent) if percent.isdigit() else None,
-                    }
+                    Activity(
+                        rank,
+                        cores=max(0.0, usage.cpu_seconds - last.cpu_seconds) / (now - then),
+                        io_per_second=max(0, usage.io_bytes - last.io_bytes) / (now - then),
+                        frozen=usage.frozen,
+                        gpu_percent=int(percent) if percent.isdigit() else None,
+                    )
                 )
-            self._send({"type": "pulse", "ranks": ranks})
+            self._send(Pulse(ranks))
             then, periods = now, periods + 1

@@ -5,19 +5,23 @@ import os
 import signal
 from typing import Callable, Dict, Optional, Set
 
-from hvdlaunch.host.ranks.activity import Pulse
+from hvdlaunch.host.ranks.activity import PulseSender
 from hvdlaunch.host.ranks.preloader import Preloader
 from hvdlaunch.host.ranks.rendezvous import Rendezvous
 from hvdlaunch.host.ranks.reports import Reports
 from hvdlaunch.host.ranks.spawner import Spawner
 from hvdlaunch.host.ranks.streams import Streams
-from hvdlaunch.host.system import processes
+from hvdlaunch.host.system import debug, processes
 from hvdlaunch.host.system.environment import environment, user_places_cpus
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.host.system.outbox import Outbox
 from hvdlaunch.host.system.scratch import remove_scratch, scratch_folder
-from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message, from_native, to_native
+from hvdlaunch.shared.native import from_native, to_native
+from hvdlaunch.shared.protocol import reports, wire
+from hvdlaunch.shared.protocol.notices import Ended, Exit, Spawned, Stack, Stacks, Started
+from hvdlaunch.shared.protocol.onhost import RankProcess, Spawn
+from hvdlaunch.shared.protocol.orders import HostLaunch
+from hvdlaunch.shared.protocol.record import Message
 
 KILL_SECONDS = 2.0
 _STACK_CHARACTERS = 20000
@@ -28,16 +32,16 @@ class Ranks:
         self,
         loop: Loop,
         outbox: Outbox,
-        order: Message,
+        launch: HostLaunch,
         preloader: Preloader,
-        on_exit: Callable[[int, int], None],
+        on_exit: Callable[[Exit], None],
         on_end: Callable[[], None],
     ) -> None:
         self._loop = loop
         self._outbox = outbox
         self._on_exit = on_exit
         self._on_end = on_end
-        self._running: Set[int] = {rank["rank"] for rank in order["ranks"]}
+        self._running: Set[int] = {rank.rank for rank in launch.ranks}
         self._spared: Set[int] = set()  # from SIGTERM: they had it, or are on their way out
         self._streams = Streams(loop, outbox)
         self._draining = False
@@ -46,20 +50,20 @@ class Ranks:
         address = os.path.join(self._scratch, "hook")
         self._reports = Reports(loop, address, self._on_report)
         self.rendezvous = Rendezvous(loop, outbox.send)
-        env = environment(order)
+        env = environment(launch)
         env.update(self.rendezvous.environment(), HVDLAUNCH_SOCKET=from_native(address))
 
-        ranks = [{**rank, "pipes": self._streams.open(rank["rank"])} for rank in order["ranks"]]
-        if user_places_cpus(order):
-            ranks = [{**rank, "cpus": None} for rank in ranks]
-        spawn = {"ranks": ranks, "env": env, "scratch": from_native(self._scratch)}
-        spawn["ignored"] = order["ignored"]
+        ranks = launch.ranks
+        if user_places_cpus(launch):
+            ranks = [rank.replace(cpus=None) for rank in ranks]
+        with_pipes = [RankProcess(rank, self._streams.open(rank.rank)) for rank in ranks]
+        spawn = Spawn(with_pipes, env, from_native(self._scratch), launch.ignored_signals)
         self._preloader = preloader
         self._spawner: Optional[Spawner] = None
         self._dumpers: Dict[int, int] = {}  # each rank's process that can dump its stacks
-        uuids = {rank["rank"]: rank["gpu"] for rank in ranks if rank["gpu"]}
+        uuids = {rank.rank: rank.gpu for rank in ranks if rank.gpu}
         for_smi = {**os.environ, "PATH": to_native(env["PATH"])}
-        self._pulse = Pulse(order["pulse_seconds"], uuids, for_smi, outbox.send)
+        self._pulse = PulseSender(launch.pulse_seconds, uuids, for_smi, outbox.send)
         # Until the ranks exist, the preloader's work is theirs, and so is its hanging.
         self._pulse.pids.update(
             dict.fromkeys(self._running, preloader.pid) if preloader.pid else {}
@@ -67,14 +71,12 @@ class Ranks:
         self._pulse.start()
         preloader.when_settled(lambda: self._spawn(spawn))
 
-    def _spawn(self, order: Message) -> None:
+    def _spawn(self, order: Spawn) -> None:
         preloader = self._preloader
         self._spawner = Spawner(
             self._loop, order, self._hear_keeper, self._end, preloader.fork_keeper
         )
-        self._outbox.send(
-            {"type": "spawned", "preloaded": self._spawner.preloaded, "why": preloader.why}
-        )
+        self._outbox.send(Spawned(self._spawner.preloaded, preloader.why))
         for stream, said in preloader.said.items():
             self._streams.emit(min(self._running), stream, said and said.rstrip(b"\n") + b"\n")
 
@@ -109,7 +111,7 @@ class Ranks:
             for rank in self._running & paths.keys():
                 with contextlib.suppress(OSError), open(paths[rank], encoding="latin-1") as file:
                     stacks[rank] = file.read()[-_STACK_CHARACTERS:]
-            self._outbox.send({"type": "stacks", "stacks": list(stacks.items())})
+            self._outbox.send(Stacks([Stack(rank, text) for rank, text in stacks.items()]))
 
         self._loop.later(0.5, collect)
 
@@ -121,40 +123,42 @@ class Ranks:
         if ranks and not self._spawner:
             self._preloader.close()  # which starts them cold, only for them to get the signal
         if ranks and self._spawner:
+            debug.note(f"sending {signal.Signals(number).name} to ranks {sorted(ranks)}")
             self._spawner.signal(ranks, number)
 
-    def _on_report(self, report: Message) -> None:
-        if report["type"] == "dumper":
-            if report["joining"] or report["rank"] not in self._dumpers:
-                self._dumpers[report["rank"]] = report["pid"]
+    def _on_report(self, message: reports.FromRank) -> None:
+        rank, report = message.rank, message.report
+        if isinstance(report, reports.StacksOffered):
+            if report.joining or rank not in self._dumpers:
+                self._dumpers[rank] = message.pid
             return
-        if report["type"] in ("leaving", "exception"):
-            self._spared.add(report["rank"])  # SIGTERM would hide its own exit status.
-        elif report["type"] == "checkpointing" and self._draining:
+        if isinstance(report, (reports.Leaving, reports.Raised)):
+            self._spared.add(rank)  # SIGTERM would hide its own exit status.
+        elif isinstance(report, reports.Checkpointing) and self._draining:
             self._reports.ask_to_drain()
-            self._terminate({report["rank"]} - self._reports.can_checkpoint())
-        self._outbox.send({**report, "type": "report", "event": report["type"]})
+            self._terminate({rank} - self._reports.can_checkpoint())
+        self._outbox.send(message)
 
     def _hear_keeper(self, message: Message) -> None:
-        if message["type"] == "started":
-            self._pulse.pids[message["rank"]] = message["pid"]
-        else:
+        if isinstance(message, Started):
+            self._pulse.pids[message.rank] = message.pid
+            self._outbox.send(message)
+        elif isinstance(message, Exit):
             self._reports.catch_up()
-            self._running.discard(message["rank"])
-        self._outbox.send(message)
-        if message["type"] == "exit":
-            self._on_exit(message["rank"], message["status"])
+            self._running.discard(message.rank)
+            self._outbox.send(message)
+            self._on_exit(message)
 
     def _end(self, keeper_status: int) -> None:
+        debug.note(f"the keeper ended with status {keeper_status}")
         self._pulse.over.set()
         if keeper_status:  # It was killed, and has left its ranks' processes to us.
             processes.kill_descendants()
         for rank in sorted(self._running):
-            status = -signal.SIGKILL
-            self._outbox.send({"type": "exit", "rank": rank, "status": status, "signalled": False})
+            self._outbox.send(Exit(rank, -signal.SIGKILL, signalled=False))
         self._streams.close()
         self._reports.close()
         self.rendezvous.close()
         remove_scratch(self._scratch)
-        self._outbox.spool({"type": "ended"})
+        self._outbox.spool(Ended())
         self._on_end()

@@ -10,14 +10,17 @@ import os
 import resource
 import signal
 import warnings  # noqa: F401 - or os.execvpe would import it in every rank
-from typing import Dict, List, Optional, Set
+from typing import Dict, List, Optional, Sequence, Set
 
 from hvdlaunch.host.system import processes
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.host.system.outbox import write_all
 from hvdlaunch.host.system.scratch import remove_scratch
+from hvdlaunch.shared.native import to_native, to_native_env
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message, to_native, to_native_env
+from hvdlaunch.shared.protocol.notices import Exit, Started
+from hvdlaunch.shared.protocol.onhost import SignalRanks, Spawn
+from hvdlaunch.shared.protocol.record import Message
 from hvdlaunch.shared.titles import set_title
 
 _LEFTOVER_SECONDS = 0.3  # for a `tee` to write the last of a finished rank's output
@@ -72,45 +75,45 @@ class Keeper:
         if not data:
             self._loop.stop()
         for order in self._decoder.feed(data):
-            if order["type"] == "spawn":
+            if isinstance(order, Spawn):
                 self._spawn(order)
-            else:
+            elif isinstance(order, SignalRanks):
                 self._signal(order)
 
-    def _spawn(self, order: Message) -> None:
-        self._scratch = to_native(order["scratch"])
+    def _spawn(self, order: Spawn) -> None:
+        self._scratch = to_native(order.scratch)
         # Gloo holds two sockets for each other rank, and 1,024 is the usual soft limit.
         with contextlib.suppress(ValueError, OSError):
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-        for rank in order["ranks"]:
-            rank["pipes"] = [self._renumbered.get(fd, fd) for fd in rank["pipes"]]
-        pipes = {fd for rank in order["ranks"] for fd in rank["pipes"]}
+        own_pipes = [[self._renumbered.get(fd, fd) for fd in rank.pipes] for rank in order.ranks]
+        pipes = {fd for own in own_pipes for fd in own}
         # Held back until a child has shed our handler, so that it cannot swallow one.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        shared = to_native_env(order["env"])  # here, since work in a child copies pages
-        for rank in order["ranks"]:
+        shared = to_native_env(order.env)  # here, since work in a child copies pages
+        for process, own in zip(order.ranks, own_pipes):
+            rank = process.launch
             forked = Forked(
-                list(map(to_native, rank["command"])), {**shared, **to_native_env(rank["env"])}
+                list(map(to_native, rank.command)), {**shared, **to_native_env(rank.env)}
             )
             pid = os.fork()
             if not pid:
                 self._loop.shed()
-                _become(rank, order.get("ignored", []), pipes)
+                _become(rank.cpus, order.ignored_signals, own, pipes)
                 raise forked
-            self._ranks[pid] = rank["rank"]
-            self._tell({"type": "started", "rank": rank["rank"], "pid": pid})
+            self._ranks[pid] = rank.rank
+            self._tell(Started(rank.rank, pid))
         for fd in pipes:
             os.close(fd)
 
-    def _signal(self, order: Message) -> None:
+    def _signal(self, order: SignalRanks) -> None:
         self._reap()  # A rank that has just died of its own accord must not count as our doing.
         for pid, rank in self._ranks.items():
-            if rank in order["ranks"]:
+            if rank in order.ranks:
                 self._signalled.add(rank)
                 # A rank that was forked a moment ago leads no group yet.
                 leads = os.getpgid(pid) == pid
-                processes.send_signal(-pid if leads else pid, order["signal"])
+                processes.send_signal(-pid if leads else pid, order.number)
 
     def _reap(self) -> None:
         while self._ranks:
@@ -120,8 +123,7 @@ class Keeper:
             if pid in self._ranks:
                 rank = self._ranks.pop(pid)
                 status = -os.WTERMSIG(raw) if os.WIFSIGNALED(raw) else os.WEXITSTATUS(raw)
-                signalled = rank in self._signalled
-                self._tell({"type": "exit", "rank": rank, "status": status, "signalled": signalled})
+                self._tell(Exit(rank, status, signalled=rank in self._signalled))
         self._loop.stop()
 
     def _tell(self, message: Message) -> None:
@@ -129,7 +131,9 @@ class Keeper:
             write_all(1, wire.encode(message))
 
 
-def _become(rank: Message, ignored: List[int], pipes: Set[int]) -> None:
+def _become(
+    cpus: Optional[Sequence[int]], ignored: Sequence[int], own_pipes: List[int], pipes: Set[int]
+) -> None:
     """In a forked child: take on all that belongs to the rank, except its program."""
     os.setsid()
     processes.die_with_parent()
@@ -139,13 +143,13 @@ def _become(rank: Message, ignored: List[int], pipes: Set[int]) -> None:
         signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     nothing = os.open(os.devnull, os.O_RDONLY)
-    for target, fd in enumerate([nothing, *rank["pipes"]]):
+    for target, fd in enumerate([nothing, *own_pipes]):
         os.dup2(fd, target)
     for fd in (nothing, *pipes):
         os.close(fd)
-    if rank.get("cpus"):
+    if cpus:
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, rank["cpus"])
+            os.sched_setaffinity(0, cpus)
 
 
 def keep(fds: List[int], renumbered: Optional[Dict[int, int]] = None) -> Forked:

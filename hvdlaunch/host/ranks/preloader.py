@@ -3,14 +3,17 @@
 import array
 import contextlib
 import functools
-import json
 import os
 import socket
 from typing import Any, Callable, Dict, List, Optional
 
+from hvdlaunch.host.system import debug
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.shared.invocation import take_apart
-from hvdlaunch.shared.protocol.wire import Message, to_native, to_native_env
+from hvdlaunch.shared.native import to_native, to_native_env
+from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol.onhost import Descriptors, KeeperForked, Loaded, LoadLibraries
+from hvdlaunch.shared.protocol.orders import HostLaunch
 
 DESCRIPTORS_AT_ONCE = 200
 MESSAGE_BYTES = 1 << 17
@@ -33,7 +36,7 @@ class Preloader:
         """What the imports printed."""
         self._loop = loop
         self._process: Any = None
-        self._wanted: Optional[Message] = None
+        self._wanted: object = None
         self._waiting: List[Callable[[], None]] = []
         self._streams: Dict[int, int] = {}
 
@@ -41,27 +44,27 @@ class Preloader:
     def pid(self) -> Optional[int]:
         return self._process.pid if self._process else None
 
-    def prepare(self, order: Message, env: Dict[str, str]) -> None:
+    def prepare(self, launch: HostLaunch, env: Dict[str, str]) -> None:
         """Start importing, unless the same has been imported or tried already."""
-        first = order["ranks"][0]
-        command = list(map(to_native, first["command"]))
+        first = launch.ranks[0]
+        command = list(map(to_native, first.command))
         options, target, _ = take_apart(command[1:])
         if target[:1] == ["-c"]:
             return
-        from hvdlaunch.host.probes.preloadable import judge
+        from hvdlaunch.host.probes.preloadable import decide
 
-        env = to_native_env({**env, "CUDA_VISIBLE_DEVICES": first["env"]["CUDA_VISIBLE_DEVICES"]})
-        verdict, interpreter = judge(command, env["PYTHONPATH"]), [command[0], *options]
-        if len({tuple(take_apart(rank["command"][1:]).target) for rank in order["ranks"]}) > 1:
-            verdict = verdict._replace(imports=[], why="its ranks run different scripts")
-        request = {"target": target, "imports": verdict.imports, "gpu": first["gpu"]}
+        env = to_native_env({**env, "CUDA_VISIBLE_DEVICES": first.env["CUDA_VISIBLE_DEVICES"]})
+        decision, interpreter = decide(command, env["PYTHONPATH"]), [command[0], *options]
+        if len({tuple(take_apart(rank.command[1:]).target) for rank in launch.ranks}) > 1:
+            decision = decision._replace(imports=[], why="its ranks run different scripts")
+        request = LoadLibraries(target, decision.imports, first.gpu)
         early = {name: value for name, value in env.items() if not name.startswith(_LATE)}
-        wanted = {**request, "env": early, "interpreter": interpreter}
+        wanted = request, early, interpreter
         if wanted == self._wanted and (self._process or self.why):
             return
         self.close()
-        self._wanted, self.why = wanted, verdict.why
-        if verdict.imports:
+        self._wanted, self.why = wanted, decision.why
+        if decision.imports:
             self._start(interpreter, request, env)
 
     def when_settled(self, callback: Callable[[], None]) -> None:
@@ -77,11 +80,11 @@ class Preloader:
         try:
             for start in range(0, len(fds), DESCRIPTORS_AT_ONCE):
                 some = fds[start : start + DESCRIPTORS_AT_ONCE]
-                message = {"fds": some, "last": start + DESCRIPTORS_AT_ONCE >= len(fds)}
+                message = Descriptors(some, last=start + DESCRIPTORS_AT_ONCE >= len(fds))
                 rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", some))
-                self._line.sendmsg([json.dumps(message).encode()], [rights])
-            return int(json.loads(self._line.recv(MESSAGE_BYTES).decode())["keeper"])
-        except (OSError, ValueError):
+                self._line.sendmsg([wire.encode(message)], [rights])
+            return wire.decode(self._line.recv(MESSAGE_BYTES), KeeperForked).pid
+        except (OSError, wire.WireError):
             self.close()
             return None
 
@@ -95,7 +98,7 @@ class Preloader:
         self._process, self.ready, self.said = None, False, {1: b"", 2: b""}
         self._settle()
 
-    def _start(self, interpreter: List[str], request: Message, env: Dict[str, str]) -> None:
+    def _start(self, interpreter: List[str], request: LoadLibraries, env: Dict[str, str]) -> None:
         import subprocess
 
         self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -110,6 +113,8 @@ class Preloader:
             pass_fds=[theirs.fileno()],
             start_new_session=True,
         )
+        modules = ", ".join(each.module for each in request.imports)
+        debug.note(f"the preloader, process {self._process.pid}, imports {modules}")
         theirs.close()
         for fd in (their_out, their_err):
             os.close(fd)
@@ -118,7 +123,7 @@ class Preloader:
             os.set_blocking(fd, False)
             self._loop.watch(fd, functools.partial(self._listen, fd))
         with contextlib.suppress(OSError):  # If it has died, that is heard next.
-            self._line.send(json.dumps(request).encode())
+            self._line.send(wire.encode(request))
         self._loop.watch(self._line, self._hear)
 
     def _listen(self, fd: int) -> None:
@@ -135,8 +140,8 @@ class Preloader:
 
     def _hear(self) -> None:
         try:
-            self.why = json.loads(self._line.recv(MESSAGE_BYTES).decode())["why"]
-        except (OSError, ValueError, KeyError):
+            self.why = wire.decode(self._line.recv(MESSAGE_BYTES), Loaded).why_not
+        except (OSError, wire.WireError):
             self.why = None if self.ready else "the process that imported its libraries died"
             self.close()
             return
@@ -145,6 +150,7 @@ class Preloader:
             return
         for fd in list(self._streams):
             self._listen(fd)
+        debug.note("the preloader is ready")
         self.ready = True
         self._settle()
 

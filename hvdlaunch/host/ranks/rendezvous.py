@@ -12,7 +12,9 @@ import zlib
 from typing import Callable, Dict, List, Optional, Set, Tuple
 
 from hvdlaunch.host.system.loop import Loop
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.notices import StoreDelete, StoreGet, StorePut
+from hvdlaunch.shared.protocol.orders import StoreDeleted, StoreValue
+from hvdlaunch.shared.protocol.record import Message
 
 MAX_HEAD = 8192
 MAX_BODY = 4 << 20
@@ -53,17 +55,17 @@ class Rendezvous:
         for each in [self._listener, *self._clients]:
             self._drop(each)
 
-    def on_value(self, message: Message) -> None:
-        value = message.get("blob")
+    def on_value(self, message: StoreValue) -> None:
+        value = message.blob
         if value is not None:
-            self._cache.setdefault(message["scope"], {})[message["key"]] = value
-        for client in self._getting.pop((message["scope"], message["key"]), []):
+            self._cache.setdefault(message.scope, {})[message.key] = value
+        for client in self._getting.pop((message.scope, message.key), []):
             self._answer(client, value)
 
-    def on_deleted(self, message: Message) -> None:
+    def on_deleted(self, message: StoreDeleted) -> None:
         """Scopes recur at the next hvd.init(), which stale addresses would abort."""
-        self._cache.pop(message["scope"], None)
-        for client in self._deleting.pop((message["scope"], message["key"]), []):
+        self._cache.pop(message.scope, None)
+        for client in self._deleting.pop((message.scope, message.key), []):
             self._respond(client, 200)
 
     def _accept(self) -> None:
@@ -110,22 +112,21 @@ class Rendezvous:
             self._serve(client, method, scope, key, bytes(received[start : start + length]))
 
     def _serve(self, client: socket.socket, method: str, scope: str, key: str, body: bytes) -> None:
-        message: Message = {"type": method.lower(), "scope": scope, "key": key}
         cached: Optional[bytes] = self._cache.get(scope, {}).get(key)
         if method == "PUT":
             # Addresses are mostly zeros, and every host gets and keeps each member's list.
-            message["blob"] = self._cache.setdefault(scope, {})[key] = zlib.compress(body, 1)
-            self._send(message)
+            value = self._cache.setdefault(scope, {})[key] = zlib.compress(body, 1)
+            self._send(StorePut(scope, key, value))
             self._respond(client, 200)
         elif method == "DELETE":
             self._deleting.setdefault((scope, key), []).append(client)
-            self._send(message)
+            self._send(StoreDelete(scope, key))
         elif cached is not None:
             self._answer(client, cached)
         else:
             # Horovod polls for a member's addresses, which have its number as their key.
             if (scope, key) not in self._getting:
-                self._send({**message, "wait": key.isdigit()})
+                self._send(StoreGet(scope, key, wait=key.isdigit()))
             self._getting.setdefault((scope, key), []).append(client)
             if key.isdigit():
                 self._loop.later(_HOLD_SECONDS, lambda: self._release((scope, key), client))

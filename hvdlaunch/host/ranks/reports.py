@@ -6,11 +6,12 @@ from typing import Callable, Dict, Set
 
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.orders import Drain
+from hvdlaunch.shared.protocol.reports import Checkpointing, FromRank
 
 
 class Reports:
-    def __init__(self, loop: Loop, path: str, on_report: Callable[[Message], None]) -> None:
+    def __init__(self, loop: Loop, path: str, on_report: Callable[[FromRank], None]) -> None:
         self._loop = loop
         self._on_report = on_report
         self._decoders: Dict[socket.socket, wire.Decoder] = {}
@@ -27,7 +28,7 @@ class Reports:
     def ask_to_drain(self) -> None:
         for hook in self._checkpointers:
             with contextlib.suppress(OSError):
-                hook.send(wire.encode({"type": "drain"}))
+                hook.send(wire.encode(Drain()))
 
     def catch_up(self) -> None:
         """Take in all that was said so far, so that a rank's last words precede its exit."""
@@ -56,10 +57,10 @@ class Reports:
             data, messages = b"", []
         if not data:
             self._drop(hook)
-        for message in messages:
-            if message["type"] == "checkpointing" and message["able"]:
-                self._checkpointers[hook] = message["rank"]
-            elif message["type"] == "checkpointing":
+        for message in (each for each in messages if isinstance(each, FromRank)):
+            if isinstance(message.report, Checkpointing) and message.report.able:
+                self._checkpointers[hook] = message.rank
+            elif isinstance(message.report, Checkpointing):
                 self._checkpointers.pop(hook, None)
             self._on_report(message)
 

@@ -8,7 +8,8 @@ from hvdlaunch.host.ranks import keeper
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.host.system.outbox import write_all
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.onhost import SignalRanks, Spawn
+from hvdlaunch.shared.protocol.record import Message
 
 
 class Spawner:
@@ -17,7 +18,7 @@ class Spawner:
     def __init__(
         self,
         loop: Loop,
-        order: Message,
+        order: Spawn,
         on_message: Callable[[Message], None],
         on_end: Callable[[int], None],
         fork_keeper: Callable[[List[int]], Optional[int]] = lambda fds: None,
@@ -28,7 +29,7 @@ class Spawner:
         self._on_end = on_end
         self._decoder = wire.Decoder()
         self._open = True
-        pipes: List[int] = sorted({fd for rank in order["ranks"] for fd in rank["pipes"]})
+        pipes: List[int] = sorted({fd for rank in order.ranks for fd in rank.pipes})
         (keeper_in, self._orders), (self._news, keeper_out) = os.pipe(), os.pipe()
         fds = [keeper_in, keeper_out, *pipes]
         preloaded = fork_keeper(fds)
@@ -37,10 +38,10 @@ class Spawner:
         for fd in fds:
             os.close(fd)
         loop.watch(self._news, self._hear)
-        self._send({"type": "spawn", **order})
+        self._send(order)
 
     def signal(self, ranks: Iterable[int], number: int) -> None:
-        self._send({"type": "signal", "ranks": sorted(ranks), "signal": int(number)})
+        self._send(SignalRanks(sorted(ranks), int(number)))
 
     def close(self) -> None:
         """The keeper then kills everything below it."""

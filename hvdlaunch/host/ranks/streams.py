@@ -9,6 +9,7 @@ from typing import Dict, List, Tuple
 from hvdlaunch.host.ranks.lines import Lines
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.host.system.outbox import Outbox
+from hvdlaunch.shared.protocol.notices import Output
 
 _READ_BYTES = 1 << 16
 _GATHER_SECONDS = 0.005  # A rank that writes line by line would otherwise cost a frame for each.
@@ -34,7 +35,7 @@ class Streams:
 
     def emit(self, rank: int, stream: int, lines: bytes) -> None:
         if lines:
-            self._outbox.spool({"type": "output", "rank": rank, "stream": stream, "blob": lines})
+            self._outbox.spool(Output(rank, stream, lines))
 
     def close(self) -> None:
         """After reading what is left."""

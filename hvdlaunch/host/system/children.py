@@ -1,14 +1,17 @@
 """Start the agent's helpers: child processes that run a module of this bundle."""
 
-import json
 import os
 import signal
 import sys
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import hvdlaunch
-from hvdlaunch.errors import HostError, LaunchError, UsageError
+from hvdlaunch.errors import EXIT_UNAVAILABLE, LaunchError
+from hvdlaunch.host.system import debug
 from hvdlaunch.host.system.processes import die_with_parent, send_signal
+from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol.questions import Failure, Question, Reply
+from hvdlaunch.shared.protocol.record import Message
 from hvdlaunch.shared.text import ending
 
 BUNDLE = os.path.dirname(hvdlaunch.__path__[0])
@@ -42,32 +45,37 @@ def run(
         output = child.communicate(feed, seconds)[0]
     except subprocess.TimeoutExpired:
         send_signal(-child.pid, signal.SIGKILL)
+        debug.note(f"killed {command[0]} after {seconds:g} s")
         return None, ""
+    debug.note(f"{command[0]} {ending(child.returncode)}")
     return child.returncode, output.decode("utf-8", "replace")
 
 
-def call(module: str, what: str, request: Any, seconds: float) -> Any:
-    """Have a module answer `request` in a child process. It does so through `answer`."""
-    status, output = run(module_command(module), seconds, feed=json.dumps(request).encode())
+def ask_child(module: str, what: str, question: Question[Any], seconds: float) -> Message:
+    """Have a module reply to the question in a child process. It does so through `answer`."""
+    status, output = run(module_command(module), seconds, feed=wire.encode(question))
     if status is None:
-        raise HostError(f"{what} took over {seconds:g} s", "check the host's disks and mounts")
+        problem = f"{what} took over {seconds:g} s"
+        return Failure(problem, "check the host's disks and mounts", EXIT_UNAVAILABLE)
     if status:
-        raise HostError(f"{what} {ending(status)}\n{output[-1000:]}".strip())
-    reply = json.loads(output.splitlines()[-1])
-    if "error" in reply:
-        kind = UsageError if reply["status"] == UsageError.status else HostError
-        raise kind(reply["error"], reply["fix"])
-    return reply["result"]
+        return Failure(f"{what} {ending(status)}\n{output[-1000:]}".strip(), None, EXIT_UNAVAILABLE)
+    return wire.decode(output.splitlines(keepends=True)[-1].encode(), Message)
 
 
-def reply_to(function: Any, request: Any) -> Dict[str, Any]:
+def reply_with(function: Callable[[], Message]) -> Message:
+    """Return the function's reply, or a `Failure` if it raises."""
     try:
-        return {"result": function(request)}
+        return function()
     except LaunchError as error:
-        return {"error": error.message, "fix": error.fix, "status": error.status}
+        return Failure(error.message, error.fix, error.status)
+    except Exception as error:
+        import traceback
+
+        return Failure(repr(error), None, EXIT_UNAVAILABLE, traceback.format_exc())
 
 
-def answer(function: Any) -> None:
-    """The child's side of `call`."""
+def answer(function: Callable[[Any], Any]) -> None:
+    """Be the child of `ask_child`."""
     die_with_parent()
-    print(json.dumps(reply_to(function, json.load(sys.stdin))))
+    question = wire.decode(sys.stdin.buffer.read(), Message)
+    sys.stdout.buffer.write(wire.encode(reply_with(lambda: Reply(function(question)))))

@@ -5,7 +5,8 @@ import sys
 from typing import Dict
 
 from hvdlaunch.host.system.children import BUNDLE
-from hvdlaunch.shared.protocol.wire import Message, from_native
+from hvdlaunch.shared.native import from_native
+from hvdlaunch.shared.protocol.orders import HostLaunch
 
 # Whoever sets one of these has plans of their own for the CPUs.
 _CPU_VARIABLES = (
@@ -13,17 +14,17 @@ _CPU_VARIABLES = (
 )
 
 
-def user_places_cpus(order: Message) -> bool:
-    return any(map(environment({**order, "defaults": {}}).get, _CPU_VARIABLES))
+def user_places_cpus(launch: HostLaunch) -> bool:
+    return any(map(environment(launch.replace(defaults={})).get, _CPU_VARIABLES))
 
 
-def environment(order: Message) -> Dict[str, str]:
+def environment(launch: HostLaunch) -> Dict[str, str]:
     """This host's environment, without what an enclosing job left in it, under the plan's."""
-    env: Dict[str, str] = dict(order["defaults"])
+    env: Dict[str, str] = dict(launch.defaults)
     for name, value in os.environ.items():
-        if name not in order["unset"] and not name.startswith("HVDLAUNCH_"):
+        if name not in launch.unset and not name.startswith("HVDLAUNCH_"):
             env[from_native(name)] = from_native(value)
-    env.update(order["env"])
+    env.update(launch.env)
     env["PWD"] = from_native(os.getcwd())
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [from_native(BUNDLE), env.get("PYTHONPATH")]))
     # So that `python` inside a shell script is the job's interpreter too.

@@ -6,7 +6,8 @@ import threading
 from typing import Counter, Deque, List
 
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.notices import Dropped, Output
+from hvdlaunch.shared.protocol.record import Message
 
 SPOOL_BYTES = 64 << 20
 _MESSAGE_BYTES = 400  # what a waiting message costs besides its blob
@@ -42,9 +43,12 @@ class Outbox:
         with self._changed:
             self._spool.append(message)
             self._room -= _cost(message)
-            while self._room < 0 and self._spool[0]["type"] == "output":
-                oldest = self._pop()
-                self._dropped[oldest["rank"]] += oldest["blob"].count(b"\n")
+            while self._room < 0:
+                oldest = self._spool[0]
+                if not isinstance(oldest, Output):
+                    break
+                self._pop()
+                self._dropped[oldest.rank] += oldest.blob.count(b"\n")
             self._changed.notify()
 
     def _pop(self) -> Message:
@@ -60,7 +64,7 @@ class Outbox:
                 return waiting
             if self._dropped:
                 rank, lines = self._dropped.popitem()
-                return [{"type": "dropped", "rank": rank, "lines": lines}]
+                return [Dropped(rank, lines)]
             return [self._pop()]
 
     def _write(self) -> None:
@@ -74,4 +78,4 @@ class Outbox:
 
 
 def _cost(message: Message) -> int:
-    return _MESSAGE_BYTES + len(message.get("blob", b""))
+    return _MESSAGE_BYTES + (len(message.blob) if isinstance(message, Output) else 0)

@@ -1,4 +1,4 @@
-"""Run a plan's ranks once, until none of their processes is left, and return what happened."""
+"""Run a plan's ranks once, until none of their processes is left, and say how that ended."""
 
 from __future__ import annotations
 
@@ -10,17 +10,28 @@ from typing import Any
 
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.launcher.attempt import hangs, store
-from hvdlaunch.launcher.attempt.diagnosis import SIGNALLED_STATUSES
-from hvdlaunch.launcher.attempt.events import Event
+from hvdlaunch.launcher.attempt.diagnosis import SIGNALLED_STATUSES, diagnose
+from hvdlaunch.launcher.attempt.events import (
+    Absent,
+    Event,
+    FatalOutput,
+    Hung,
+    Outcome,
+    Refused,
+    Stop,
+    messages_in,
+)
 from hvdlaunch.launcher.attempt.monitor import Monitor
 from hvdlaunch.launcher.attempt.mpi import mpi_world
-from hvdlaunch.launcher.attempt.orders import start_order
+from hvdlaunch.launcher.attempt.orders import host_launch
 from hvdlaunch.launcher.attempt.output import RankOutput
 from hvdlaunch.launcher.checks.ownership import Ownership
-from hvdlaunch.launcher.cluster.cluster import SIGNAL_STATUSES, Cluster
+from hvdlaunch.launcher.cluster.cluster import SIGNAL_STATUSES, Cluster, Timeout
+from hvdlaunch.launcher.cluster.link import Lost
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.plan.model import LaunchPlan
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol import notices, orders, reports
+from hvdlaunch.shared.protocol.record import Message
 
 _ABORT_SECONDS = 5.0
 # A thread that is not a daemon can keep a rank alive for ever after its script has failed.
@@ -36,100 +47,97 @@ class Attempt:
         plan: LaunchPlan,
         console: Console,
         output: RankOutput,
-        on_event: Callable[[Event], None],
+        on_event: Callable[[Event], None] = lambda event: None,
     ) -> None:
         self._cluster = cluster
         self._plan = plan
         self._console = console
         self._on_event = on_event
         self._output = output
+        cluster.on_output = output
         self._monitor = Monitor(plan)
-        self._dumps: dict[str, list[tuple[int, str]]] | None = None  # while they are coming in
+        self._dumps: dict[str, notices.Stacks] | None = None  # while they are coming in
         self.on_stacks: Callable[[str], None] = lambda text: None
         self.progress: dict[str, Any] = {}
         self._store = store.Store()
         self._ownership = Ownership(plan)
-        self._events: list[Event] = []
+        self.events: list[Event] = []
         self._hosts = {host.name for host in plan.hosts}  # that have not ended
         self._running = set(range(plan.size))
         self._joining: set[int] = set()
-        self._loners: set[int | None] = set()  # that train without having joined
+        self._ranks_without_horovod: set[int] = set()
         self._pids: set[tuple[int, int]] = set()  # each rank's own, and the one that runs Horovod
         self.phase = "running"  # then perhaps draining, then perhaps aborting
         self._deadline: float | None = None
-        self._signal: Message | None = None
+        self._signal: notices.Signal | None = None
         self._signal_due: float | None = None  # once a rank has died of one that we have not had
 
-    def run(self) -> list[Event]:
-        orders = {host.name: start_order(self._plan, host) for host in self._plan.hosts}
+    def run(self) -> Outcome:
+        launches = {host.name: host_launch(self._plan, host) for host in self._plan.hosts}
         with contextlib.ExitStack() as stack:
             if self._plan.spec.controller == "mpi":
-                stack.enter_context(mpi_world(self._cluster, self._plan, orders))
-            for name, order in orders.items():
-                self._cluster.send(name, order)
+                stack.enter_context(mpi_world(self._cluster, self._plan, launches))
+            for name, launch in launches.items():
+                self._cluster.send(name, orders.Start(launch))
             while self._hosts:
                 self._handle(*self._cluster.receive(self._deadline))
             self._await_signal()
         if self.phase == "running":
-            self._judge_options(None)
+            self._check_options(None)
         if self._signal:  # It may have come while a failure was being cleaned up: do not restart.
             self._cluster.post(self._signal)
-        return self._events
+        outcome = diagnose(self._plan, self.events, self._output.last_words)
+        self._cluster.log.note(f"the attempt {outcome.state} with status {outcome.status}")
+        return outcome
 
     def _await_signal(self) -> None:
         while self._signal_due and not self._signal:
             host, message = self._cluster.receive(self._signal_due)
-            if message["type"] == "timeout":
+            if isinstance(message, Timeout):
                 return
             self._handle(host, message)
 
     def _handle(self, host: str, message: Message) -> None:
-        kind = message["type"]
-        if kind in store.REQUESTS:
+        if isinstance(message, notices.StoreRequest):
             for name, reply in self._store.handle(host, message):
                 self._cluster.send(name, reply)
-        elif message.get("event") == "step":
-            self._monitor.on_step(message)
-            self.progress = self._monitor.progress()
-        elif kind == "report":
-            self._on_report(self._record(message.pop("event"), host, message))
-        elif kind == "started":
-            self._pids.add((message["rank"], message["pid"]))
-            self._record(kind, host, message)
-        elif kind == "spawned":
-            self._on_spawned(self._record(kind, host, message))
-        elif kind == "exit":
-            self._on_exit(self._record(kind, host, message))
-        elif kind == "pulse" and self.phase == "running":
+        elif isinstance(message, reports.FromRank):
+            self._on_report(host, message)
+        elif isinstance(message, notices.Started):
+            self._pids.add((message.rank, message.pid))
+            self._record(message, host, message.rank)
+        elif isinstance(message, notices.Spawned):
+            self._on_spawned(host, message)
+        elif isinstance(message, notices.Exit):
+            self._on_exit(host, message)
+        elif isinstance(message, notices.Pulse) and self.phase == "running":
             self._on_pulse(message)
-        elif kind == "fatal output" and not any(each.kind == "refused" for each in self._events):
-            self._record("refused", "", message)
-            self._abort()
-        elif kind == "dump":
+        elif isinstance(message, FatalOutput) and not messages_in(self.events, Refused):
+            self._fail(message.refusal, rank=message.rank)
+        elif isinstance(message, orders.DumpStacks):
             self._ask_for_stacks()
-        elif kind == "stacks" and self._dumps is not None:
-            self._dumps[host] = message["stacks"]
-        elif kind == "signal":
-            self._on_signal(host, message["signal"], message.get("cause"))
+        elif isinstance(message, notices.Stacks) and self._dumps is not None:
+            self._dumps[host] = message
+        elif isinstance(message, notices.Signal):
+            self._on_signal(host, message.number, message.cause)
             self._signal = message
-        elif kind == "timeout":
+        elif isinstance(message, Timeout):
             self._on_deadline()
-        elif kind in ("ended", "lost") and host in self._hosts:
+        elif isinstance(message, (notices.Ended, Lost)) and host in self._hosts:
             self._hosts.remove(host)
-            if kind == "lost":
-                self._record(kind, host, message)
-                self._abort()
+            if isinstance(message, Lost):
+                self._fail(message, host)
         if self._dumps is not None and self._hosts <= self._dumps.keys():
-            dumps, self._dumps = dict(each for own in self._dumps.values() for each in own), None
-            self._on_stacks(dumps)
+            dumps, self._dumps = self._dumps.values(), None
+            self._on_stacks({each.rank: each.text for own in dumps for each in own.stacks})
 
-    def _on_spawned(self, event: Event) -> None:
-        why = event.detail["why"]
-        earlier = [each.detail["why"] for each in self._events[:-1] if each.kind == "spawned"]
+    def _on_spawned(self, host: str, spawned: notices.Spawned) -> None:
+        why, earlier = spawned.why, [each.why for each in messages_in(self.events, notices.Spawned)]
+        self._record(spawned, host)
         if why and why not in earlier and not self._plan.run.attempt and self.phase == "running":
             self._console.say(f"each rank imports TensorFlow by itself, which is slower: {why}")
 
-    def _on_pulse(self, pulse: Message) -> None:
+    def _on_pulse(self, pulse: notices.Pulse) -> None:
         for warning in self._monitor.on_pulse(pulse):
             self._console.warn(warning)
         self.progress = self._monitor.progress()
@@ -140,68 +148,81 @@ class Attempt:
         if self._dumps is None:
             self._dumps = {}
             for name in self._hosts:
-                self._cluster.send(name, {"type": "dump"})
+                self._cluster.send(name, orders.DumpStacks())
 
     def _on_stacks(self, dumps: dict[int, str]) -> None:
         plan, stacks = self._plan, hangs.folded_stacks(self._plan, dumps)
         self.on_stacks(stacks)
         if self._monitor.hung and self.phase == "running" and dumps:
-            left = {event.rank or 0 for event in self._events if event.kind == "leaving"}
+            left = {
+                event.rank or 0 for event in self.events if isinstance(event.what, reports.Leaving)
+            }
             said, finished = self._output.last_words(0), () if left & self._running else left
             ranks, words = hangs.blame(
                 plan, dumps, self._monitor.frozen, self._joining, said, finished
             )
             report = f"the job hung for {plan.spec.hang_timeout:g} s: {words}{stacks}"
-            self._record("hung", "", {"rank": next(iter(ranks), None), "report": report})
-            self._abort()
+            self._fail(Hung(report), rank=next(iter(ranks), None))
 
-    def _record(self, kind: str, host: str, fields: Message) -> Event:
-        detail = {name: value for name, value in fields.items() if name not in ("type", "rank")}
-        event = Event(kind, time.time(), host, fields.get("rank"), detail)
-        self._events.append(event)
-        self._on_event(event)
-        return event
+    def _record(
+        self, what: Message, host: str = "", rank: int | None = None, pid: int | None = None
+    ) -> None:
+        self.events.append(Event(what, time.time(), host, rank, pid))
+        self._on_event(self.events[-1])
 
-    def _on_report(self, event: Event) -> None:
-        if event.kind == "joining" and event.rank is not None:
-            self._joining.add(event.rank)
+    def _fail(self, why: Message, host: str = "", rank: int | None = None) -> None:
+        self._record(why, host, rank)
+        self._abort()
+
+    def _on_report(self, host: str, message: reports.FromRank) -> None:
+        rank, report = message.rank, message.report
+        if isinstance(report, reports.Step):
+            self._monitor.on_step(rank, report)
+            self.progress = self._monitor.progress()
+            return
+        self._record(report, host, rank, message.pid)
+        if isinstance(report, reports.Joining):
+            self._joining.add(rank)
             self._check_absence()
-        elif event.kind == "joined":
-            self._pids.add((event.rank or 0, event.detail["pid"]))
-        elif event.kind == "applied":
-            self._ownership.note_applied(event.detail["options"])
-        elif event.kind == "training" and self.phase == "running":
-            self._judge_options(event.detail["rate"])
-            self._check_unity(event.rank)
-        elif event.kind == "exception" and (event.rank, event.detail["pid"]) in self._pids:
+        elif isinstance(report, reports.Joined):
+            self._pids.add((rank, message.pid))
+        elif isinstance(report, reports.Applied):
+            self._ownership.note_applied(report.options)
+        elif isinstance(report, reports.Training) and self.phase == "running":
+            self._check_options(report.rate)
+            self._check_uses_horovod(rank)
+        elif isinstance(report, reports.Raised) and (rank, message.pid) in self._pids:
             self._deadline = self._deadline or time.monotonic() + _EXIT_AFTER_EXCEPTION_SECONDS
 
-    def _judge_options(self, rate: float | None) -> None:
+    def _check_options(self, rate: float | None) -> None:
         try:
             for warning in self._ownership.judge(rate):
                 self._console.warn(warning)
         except LaunchError as error:
-            self._record("refused", "", {"message": error.message, "fix": error.fix})
-            self._abort()
+            self._fail(Refused(error.message, error.fix))
 
-    def _check_unity(self, rank: int | None) -> None:
+    def _check_uses_horovod(self, rank: int) -> None:
         if rank not in self._joining:
-            self._loners.add(rank)
-        if len(self._loners) == 2 and not self._plan.spec.independent and self.phase == "running":
+            self._ranks_without_horovod.add(rank)
+        spec = self._plan.spec
+        if (
+            len(self._ranks_without_horovod) == 2
+            and not spec.independent
+            and self.phase == "running"
+        ):
             message = f"the ranks train without Horovod, as {self._plan.size} separate models"
             fix = "add --auto, or call hl.distribute(model); add --independent if it is meant"
-            if self._plan.spec.auto:
+            if spec.auto:
                 fix = "--auto handles only fit(): call hl.distribute(model, optimizer) instead"
-            self._record("refused", "", {"message": message, "fix": fix})
-            self._abort()
+            self._fail(Refused(message, fix))
 
-    def _on_exit(self, event: Event) -> None:
-        assert event.rank is not None
-        self._running.discard(event.rank)
-        self._monitor.on_exit(event.rank)
-        if event.detail["status"] in SIGNALLED_STATUSES and not event.detail["signalled"]:
+    def _on_exit(self, host: str, ended: notices.Exit) -> None:
+        self._record(ended, host, ended.rank)
+        self._running.discard(ended.rank)
+        self._monitor.on_exit(ended.rank)
+        if ended.status in SIGNALLED_STATUSES and not ended.signalled:
             self._signal_due = time.monotonic() + _SIGNAL_LAG_SECONDS
-        if self.phase == "running" and event.detail["status"]:
+        if self.phase == "running" and ended.status:
             self._abort()
         self._check_absence()
 
@@ -209,27 +230,26 @@ class Attempt:
         """Ranks that are in hvd.init() would wait for ever for one that has ended without it."""
         if self.phase == "running" and self._joining and len(self._running) < self._plan.size:
             for rank in sorted(set(range(self._plan.size)) - self._running - self._joining)[:1]:
-                self._record("absent", self._plan.ranks[rank].host, {"rank": rank})
-                self._abort()
+                self._fail(Absent(), self._plan.ranks[rank].host, rank)
 
     def _on_signal(self, host: str, number: int, cause: str | None) -> None:
         """A scheduler signals the agents too, so a repeated request to drain changes nothing."""
         cause = cause or signal.Signals(number).name + (f" on {host}" if host else "")
         drains = number in (signal.SIGTERM, signal.SIGUSR1)
-        stop = {"cause": cause, "status": SIGNAL_STATUSES[number], "drain": drains}
+        stop = Stop(cause, SIGNAL_STATUSES[number], drains)
         if self.phase == "running":
-            self._record("stop", host, stop)
+            self._record(stop, host)
             if drains:
                 self._drain(cause)
             else:
                 self._abort()
         elif not drains and self.phase == "draining":
-            self._record("stop", host, stop)
+            self._record(stop, host)
             self._abort()
         elif not drains:
             self._hosts.clear()  # Closing the connections aborts whatever is left.
         elif self._signal_due and not self._signal:
-            self._record("stop", host, stop)  # It explains that rank's end.
+            self._record(stop, host)  # It explains that rank's end.
 
     def _on_deadline(self) -> None:
         if self.phase == "draining":
@@ -241,21 +261,19 @@ class Attempt:
         self._deadline = None
         for name in self._hosts & {self._plan.ranks[rank].host for rank in self._running}:
             self._hosts.remove(name)
-            self._record(
-                "lost", name, {"reason": "it did not confirm the end of its ranks", "fix": None}
-            )
+            self._record(Lost("it did not confirm the end of its ranks", None), name)
             self._cluster.release([name], 0)
 
     def _drain(self, cause: str) -> None:
         grace = self._plan.spec.grace
         self._console.say(f"{cause}: stopping; ranks that can save a checkpoint have {grace:g} s")
-        self._enter("draining", "drain", grace)
+        self._enter("draining", orders.Drain(), grace)
 
     def _abort(self) -> None:
         if self.phase != "aborting":
-            self._enter("aborting", "abort", _ABORT_SECONDS)
+            self._enter("aborting", orders.Abort(), _ABORT_SECONDS)
 
-    def _enter(self, phase: str, order: str, seconds: float) -> None:
+    def _enter(self, phase: str, order: Message, seconds: float) -> None:
         self.phase, self._deadline = phase, time.monotonic() + seconds
         for name in self._hosts:
-            self._cluster.send(name, {"type": order})
+            self._cluster.send(name, order)

@@ -12,9 +12,19 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hvdlaunch.errors import EXIT_DRAINED, EXIT_HUNG, EXIT_UNAVAILABLE
-from hvdlaunch.launcher.attempt.events import Event, Outcome
+from hvdlaunch.launcher.attempt.events import (
+    Absent,
+    Event,
+    Hung,
+    Outcome,
+    Refused,
+    Stop,
+    messages_in,
+)
+from hvdlaunch.launcher.cluster.link import Lost
 from hvdlaunch.launcher.plan.model import LaunchPlan, RankPlan
 from hvdlaunch.launcher.ranges import fold_numbers
+from hvdlaunch.shared.protocol import notices, reports
 from hvdlaunch.shared.text import count, ending
 
 # How a rank ends when a scheduler's request to stop reaches it directly.
@@ -49,9 +59,10 @@ _HINTS = (
     (r"No space left on device", "free some disk space on that host"),
 )
 _QUOTED_LINES = 14
+_SIGNS_OF_AN_END = (reports.Raised, reports.Leaving, notices.Exit)
 
 
-class _Fate(NamedTuple):
+class RankEnd(NamedTuple):
     """How one rank ended."""
 
     rank: RankPlan
@@ -59,10 +70,10 @@ class _Fate(NamedTuple):
     """The place among the events of the first sign of its end."""
     status: int | None
     """None if we ended it."""
-    exception: Event | None
+    exception: reports.Raised | None
     left: bool
     """It began to exit by itself."""
-    words: str
+    last_output: str
 
     @property
     def failed(self) -> bool:
@@ -72,111 +83,113 @@ class _Fate(NamedTuple):
     def victim(self) -> bool:
         # Only Horovod's own abort is a signal that a peer's death can cause.
         could_follow = (self.status or 0) >= 0 or self.status == -signal.SIGABRT
-        return could_follow and bool(_VICTIM.search(self.words))
+        return could_follow and bool(_VICTIM.search(self.last_output))
 
 
 def diagnose(
     plan: LaunchPlan, events: Sequence[Event], last_words: Callable[[int], str]
 ) -> Outcome:
-    fates = _fates(plan, events, last_words)
-    failures = [fate for fate in fates if fate.failed]
-    culprit = next((fate for fate in failures if not fate.victim), None)
+    ends = _rank_ends(plan, events, last_words)
+    failures = [end for end in ends if end.failed]
+    culprit = next((end for end in failures if not end.victim), None)
     for place, event in enumerate(events):
-        if event.kind == "stop" and not (culprit and _precedes(culprit, place, event)):
+        what = event.what
+        if isinstance(what, Stop) and not (culprit and _precedes(culprit, place, what)):
             return _stopped(events, culprit)
-        explains = event.kind == "refused" and culprit and event.rank == culprit.rank.rank
+        explains = isinstance(what, Refused) and culprit and event.rank == culprit.rank.rank
         if culprit and culprit.noticed < place and not explains:
             continue
-        if event.kind == "lost":
-            report = f"{event.host} was lost: {event.detail['reason']}"
-            return Outcome("failed", EXIT_UNAVAILABLE, report, event.detail["fix"], cause="host")
-        if event.kind == "refused":
+        if isinstance(what, Lost):
+            report = f"{event.host} was lost: {what.reason}"
+            return Outcome("failed", EXIT_UNAVAILABLE, report, what.fix, cause="host")
+        if isinstance(what, Refused):
             return Outcome(
                 "failed",
                 EXIT_UNAVAILABLE,
-                event.detail["message"],
-                event.detail["fix"],
+                what.message,
+                what.fix,
                 event.rank,
                 cause="check",
             )
-        if event.kind == "hung":
-            if gone := [
-                fate for fate in fates if fate.rank.rank == event.rank and fate.status == 0
-            ]:
-                return _deserted(gone[0], [])
+        if isinstance(what, Hung):
+            if gone := [end for end in ends if end.rank.rank == event.rank and end.status == 0]:
+                return _left_early(gone[0], [])
             fix = "if the job can rightly be idle that long, raise --hang-timeout"
-            return Outcome("failed", EXIT_HUNG, event.detail["report"], fix, event.rank, "hang")
-        if event.kind == "absent":
+            return Outcome("failed", EXIT_HUNG, what.report, fix, event.rank, "hang")
+        if isinstance(what, Absent):
             assert event.rank is not None
             report = f"{plan.ranks[event.rank]} ended without calling hvd.init(), where others wait"
             return Outcome("failed", 1, report, "call it on every rank", event.rank, "rank")
-    drained = any(event.kind == "checkpointed" and event.detail["drain"] for event in events)
+    drained = any(saved.drain for saved in messages_in(events, reports.Checkpointed))
     if culprit and culprit.status == EXIT_DRAINED and drained:
         return Outcome("stopped", EXIT_DRAINED, "stopped by a signal to a rank" + _saved(events))
     if culprit:
-        return _failed(culprit, [fate for fate in failures if fate.victim])
+        return _failed(culprit, [end for end in failures if end.victim])
     if not failures:
         return Outcome("succeeded", 0, f"{count(plan.size, 'rank')} finished")
-    if deserter := next(
-        (fate for fate in fates if not fate.failed and (fate.left or fate.status == 0)), None
+    if leaver := next(
+        (end for end in ends if not end.failed and (end.left or end.status == 0)), None
     ):
-        return _deserted(deserter, failures)
+        return _left_early(leaver, failures)
     return _failed(failures[0], failures[1:])
 
 
-def _deserted(deserter: _Fate, victims: Sequence[_Fate]) -> Outcome:
-    report = f"{deserter.rank} finished early, while others still had work to do with it"
+def _left_early(leaver: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
+    report = f"{leaver.rank} finished early, while others still had work to do with it"
     fix = "every rank must take the same number of steps; see docs/failures.md"
-    return Outcome("failed", 1, report + _victims(victims), fix, deserter.rank.rank, "rank")
+    return Outcome("failed", 1, report + _victims(victims), fix, leaver.rank.rank, "rank")
 
 
-def _precedes(culprit: _Fate, place: int, stop: Event) -> bool:
+def _precedes(culprit: RankEnd, place: int, stop: Stop) -> bool:
     """A scheduler's signal may end a rank a moment before the launcher hears of it."""
     signalled = culprit.status in SIGNALLED_STATUSES
-    return culprit.noticed < place and not (signalled and stop.detail["drain"])
+    return culprit.noticed < place and not (signalled and stop.drain)
 
 
-def _fates(
+def _rank_ends(
     plan: LaunchPlan, events: Sequence[Event], last_words: Callable[[int], str]
-) -> list[_Fate]:
+) -> list[RankEnd]:
     own: dict[int, list[tuple[int, Event]]] = {}
+    mains = set()
     for place, event in enumerate(events):
-        if event.rank is not None and event.kind in ("exception", "leaving", "exit"):
+        if isinstance(event.what, notices.Started):
+            mains.add((event.rank, event.what.pid))
+        elif isinstance(event.what, reports.Joined):
+            mains.add((event.rank, event.pid or 0))
+        elif isinstance(event.what, _SIGNS_OF_AN_END) and event.rank is not None:
             own.setdefault(event.rank, []).append((place, event))
-    fates = []
-    mains = {(e.rank, e.detail["pid"]) for e in events if e.kind in ("started", "joined")}
+    ends = []
     for rank, reported in own.items():
+        exits = messages_in((event for _, event in reported), notices.Exit)
+        status = exits[-1].status if exits and not exits[-1].signalled else None
         # A helper's exception counts only if the rank then failed by itself, as a wrapper does.
-        failed = any(e.detail.get("status") and not e.detail["signalled"] for _, e in reported)
-        signs = [
-            (place, event)
+        signs = {
+            place: event
             for place, event in reported
-            if failed or event.kind != "exception" or (rank, event.detail["pid"]) in mains
-        ]
+            if status or not isinstance(event.what, reports.Raised) or (rank, event.pid) in mains
+        }
         if not signs:
             continue
-        last = {event.kind: event for _, event in signs}
-        end = last.get("exit")
-        status = None if end is None or end.detail["signalled"] else end.detail["status"]
-        exception = last.get("exception")
-        words = exception.detail["text"] if exception else last_words(rank)
-        fates.append(
-            _Fate(plan.ranks[rank], signs[0][0], status, exception, "leaving" in last, words)
-        )
-    return sorted(fates, key=lambda fate: fate.noticed)
+        exception = next(reversed(messages_in(signs.values(), reports.Raised)), None)
+        left = bool(messages_in(signs.values(), reports.Leaving))
+        output = exception.text if exception else last_words(rank)
+        ends.append(RankEnd(plan.ranks[rank], min(signs), status, exception, left, output))
+    return sorted(ends, key=lambda end: end.noticed)
 
 
-def _failed(culprit: _Fate, victims: Sequence[_Fate]) -> Outcome:
+def _failed(culprit: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
     status = culprit.status or 1
-    known = culprit.exception.detail.get("known") if culprit.exception else None
+    known = culprit.exception.known if culprit.exception else None
     if known:
-        report, fix, status = known["message"], known["fix"], known["status"]
-        report = report if known["collective"] else f"{culprit.rank}: {report}"
+        report, fix, status = known.message, known.fix, known.status
+        report = report if known.collective else f"{culprit.rank}: {report}"
     else:
         what = "raised an exception" if culprit.exception and status > 0 else ending(status)
-        lines = [line for line in culprit.words.splitlines() if line.strip()][-_QUOTED_LINES:]
+        lines = [line for line in culprit.last_output.splitlines() if line.strip()][-_QUOTED_LINES:]
         report = f"{culprit.rank} {what}" + "".join("\n  | " + line[:300] for line in lines)
-        fix = next((hint for pattern, hint in _HINTS if re.search(pattern, culprit.words)), None)
+        fix = next(
+            (hint for pattern, hint in _HINTS if re.search(pattern, culprit.last_output)), None
+        )
         if status == -signal.SIGKILL:
             fix = "the host may have run out of memory: see `dmesg` there, or run fewer ranks on it"
     code = status if status > 0 else 128 - status
@@ -190,24 +203,25 @@ def _failed(culprit: _Fate, victims: Sequence[_Fate]) -> Outcome:
     )
 
 
-def _victims(fates: Sequence[_Fate]) -> str:
-    if not fates:
+def _victims(ends: Sequence[RankEnd]) -> str:
+    if not ends:
         return ""
-    ranks = fold_numbers(str(fate.rank.rank) for fate in fates)
-    return f"\n  Rank{'s' * (len(fates) > 1)} {ranks} failed only as a result."
+    ranks = fold_numbers(str(end.rank.rank) for end in ends)
+    return f"\n  Rank{'s' * (len(ends) > 1)} {ranks} failed only as a result."
 
 
 def _saved(events: Sequence[Event]) -> str:
-    steps = [event.detail["step"] for event in events if event.kind == "checkpointed"]
+    steps = [saved.step for saved in messages_in(events, reports.Checkpointed)]
     return f"; the last checkpoint is of step {steps[-1]:,}" if steps else ""
 
 
-def _stopped(events: Sequence[Event], failure: _Fate | None) -> Outcome:
-    place, stop = [(place, event) for place, event in enumerate(events) if event.kind == "stop"][-1]
-    report = f"{'stopped' if stop.detail['drain'] else 'aborted'} by {stop.detail['cause']}"
+def _stopped(events: Sequence[Event], failure: RankEnd | None) -> Outcome:
+    place, stop = [(n, each.what) for n, each in enumerate(events) if isinstance(each.what, Stop)][
+        -1
+    ]
+    report = f"{'stopped' if stop.drain else 'aborted'} by {stop.cause}"
     report += _saved(events)
     if failure and failure.exception and failure.noticed > place:
-        report += (
-            f"\n  While stopping, {failure.rank} failed: {failure.words.strip().splitlines()[-1]}"
-        )
-    return Outcome("stopped", stop.detail["status"], report, cause=stop.detail["cause"])
+        last_line = failure.last_output.strip().splitlines()[-1]
+        report += f"\n  While stopping, {failure.rank} failed: {last_line}"
+    return Outcome("stopped", stop.status, report, cause=stop.cause)

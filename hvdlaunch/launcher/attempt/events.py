@@ -2,18 +2,65 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+from hvdlaunch.shared.protocol.record import Message, Record
+from hvdlaunch.shared.protocol.reports import Raised
+
+_Message = TypeVar("_Message", bound=Message)
+
+
+class Stop(Message):
+    cause: str
+    status: int
+    drain: bool
+
+
+class Refused(Message):
+    """The launcher ends the job, because it would train wrongly."""
+
+    message: str
+    fix: str | None
+
+
+class FatalOutput(Message):
+    """A rank printed what the job's preset counts as a failure."""
+
+    rank: int
+    refusal: Refused
+
+
+class Absent(Message):
+    """A rank ended without calling hvd.init()."""
+
+
+class Hung(Message):
+    report: str
 
 
 class Event(NamedTuple):
-    kind: str
-    """From an agent: spawned, started, exit, lost. From a rank: joining, joined, applied, training,
-    checkpointing, checkpointed, saved, exception, leaving. From the launcher: stop, refused,
-    absent, hung."""
+    what: Message
+    """A notice from an agent, a report from a rank, or one of the launcher's decisions above."""
     time: float
-    host: str
-    rank: int | None
-    detail: dict[str, Any]
+    host: str = ""
+    rank: int | None = None
+    pid: int | None = None
+    """The process that sent a report."""
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the event as events.jsonl stores it."""
+        kind = "exception" if isinstance(self.what, Raised) else type(self.what).__name__.lower()
+        detail: dict[str, Any] = {"pid": self.pid} if self.pid else {}
+        for name, value in vars(self.what).items():
+            if name != "rank":
+                detail[name] = vars(value) if isinstance(value, Record) else value
+        place = {"time": self.time, "host": self.host, "rank": self.rank}
+        return {"kind": kind, **place, "detail": detail}
+
+
+def messages_in(events: Iterable[Event], kind: type[_Message]) -> list[_Message]:
+    return [event.what for event in events if isinstance(event.what, kind)]
 
 
 class Outcome(NamedTuple):
@@ -25,5 +72,5 @@ class Outcome(NamedTuple):
     rank: int | None = None
     """The rank that caused a failure."""
     cause: str = ""
-    """Of a failure: rank, host, hang, or check for one that would recur. Of a stop: who asked."""
+    """For a failure: rank, host, hang, or check for one that would recur. For a stop: who asked."""
     run_dir: str = ""

@@ -7,7 +7,8 @@ from typing import Any
 
 from hvdlaunch.launcher.attempt.hangs import named, warning_seconds
 from hvdlaunch.launcher.plan.model import LaunchPlan
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.notices import Pulse
+from hvdlaunch.shared.protocol.reports import Step
 
 _ACTIVE_CORES = 0.05
 _ACTIVE_IO = 50_000  # bytes a second, which a loop that only logs stays below
@@ -33,7 +34,7 @@ class Monitor:
         self._gpu_use: dict[int, int] = {}
         self._waits: dict[int, float] = {}
         self._slow: list[int | None] = []
-        self._latest: Message = {}
+        self._latest: Step | None = None
         self._said: set[str] = set()
         self.frozen: set[int] = set()
 
@@ -45,11 +46,10 @@ class Monitor:
         for table in (self._quiet, self._stepless, self._gpu_use):
             table.pop(rank, None)
 
-    def on_step(self, report: Message) -> None:
-        rank = report["rank"]
+    def on_step(self, rank: int, report: Step) -> None:
         if rank in self._quiet:
             self._quiet[rank] = self._stepless[rank] = 0.0
-        self._waits[rank] = report["waiting"]
+        self._waits[rank] = report.waiting
         if rank == 0:
             self._latest = report
             least = min(self._waits, key=self._waits.__getitem__)
@@ -57,22 +57,22 @@ class Monitor:
             slow = others and statistics.median(others) - self._waits[least] > _SLOW_SHARE
             self._slow = [*self._slow, least if slow else None][-_SLOW_REPORTS:]
 
-    def on_pulse(self, pulse: Message) -> list[str]:
+    def on_pulse(self, pulse: Pulse) -> list[str]:
         """Returns the warnings that are new."""
-        for each in pulse["ranks"]:
-            rank = each["rank"]
+        for each in pulse.ranks:
+            rank = each.rank
             if rank not in self._quiet:
                 continue
-            active = each["cores"] >= _ACTIVE_CORES or each["io"] >= _ACTIVE_IO
+            active = each.cores >= _ACTIVE_CORES or each.io_per_second >= _ACTIVE_IO
             self._quiet[rank] = 0.0 if active else self._quiet[rank] + self._period
             if rank in self._stepless:
                 self._stepless[rank] += self._period
-            self.frozen = self.frozen | {rank} if each["frozen"] else self.frozen - {rank}
-            unused = each["gpu"] is not None and each["gpu"] <= _IDLE_GPU_PERCENT
-            busy = each["cores"] >= _BUSY_CORES
+            self.frozen = self.frozen | {rank} if each.frozen else self.frozen - {rank}
+            unused = each.gpu_percent is not None and each.gpu_percent <= _IDLE_GPU_PERCENT
+            busy = each.cores >= _BUSY_CORES
             self._gpu_unused[rank] = self._gpu_unused[rank] + self._period * busy if unused else 0.0
-            if each["gpu"] is not None:
-                self._gpu_use[rank] = each["gpu"]
+            if each.gpu_percent is not None:
+                self._gpu_use[rank] = each.gpu_percent
         current = self._warnings()
         new = [words for key, words in current.items() if key not in self._said]
         self._said = {key for key in self._said if key.startswith("once")} | current.keys()
@@ -122,10 +122,11 @@ class Monitor:
 
     def progress(self) -> dict[str, Any]:
         """For the live view and for `status`."""
-        known = {
-            name: self._latest.get(name)
-            for name in ("step", "loss", "examples_per_second", "seconds_left")
-        }
+        known: dict[str, float | None] = {}
+        if latest := self._latest:
+            known["step"], known["loss"] = latest.step, latest.loss
+            known["examples_per_second"] = latest.examples_per_second
+            known["seconds_left"] = latest.seconds_left
         known["gpu_percent"] = statistics.mean(self._gpu_use.values()) if self._gpu_use else None
         known["slow_rank"] = self.slow_rank
         return {name: value for name, value in known.items() if value is not None}

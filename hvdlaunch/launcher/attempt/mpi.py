@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from hvdlaunch.errors import HostError
 from hvdlaunch.launcher.cluster.cluster import Cluster, folded
+from hvdlaunch.launcher.cluster.link import Lost
 from hvdlaunch.launcher.plan import mpi
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.ranges import fold
@@ -15,7 +16,9 @@ from hvdlaunch.launcher.schedulers.slurm.commands import step_environment
 from hvdlaunch.launcher.transport.bootstrap import quoted_lines
 from hvdlaunch.launcher.transport.pipe import Pipe, ProcessPipe
 from hvdlaunch.launcher.transport.srun import STEP_OPTIONS
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.notices import MpiHelperEnded, MpiLogin, MpiReady
+from hvdlaunch.shared.protocol.orders import CloseMpiWorld, HostLaunch, RunMpiHelper
+from hvdlaunch.shared.protocol.questions import OpenMpiWorld
 
 _FORMING_SECONDS = 60
 _FIX = (
@@ -24,10 +27,12 @@ _FIX = (
 
 
 @contextlib.contextmanager
-def mpi_world(cluster: Cluster, plan: LaunchPlan, orders: Mapping[str, Message]) -> Iterator[None]:
+def mpi_world(
+    cluster: Cluster, plan: LaunchPlan, launches: Mapping[str, HostLaunch]
+) -> Iterator[None]:
     """While it lasts, the ranks that the agents start belong to one world."""
     scripts = cluster.ask(
-        {name: {**order, "type": "open world"} for name, order in orders.items()}, _FORMING_SECONDS
+        {name: OpenMpiWorld(launch) for name, launch in launches.items()}, _FORMING_SECONDS
     )
     step = None
     try:
@@ -36,14 +41,12 @@ def mpi_world(cluster: Cluster, plan: LaunchPlan, orders: Mapping[str, Message])
                 ["srun", *STEP_OPTIONS, *mpi.srun_arguments(plan, scripts)], step_environment()
             )
         else:
-            cluster.send(
-                plan.hosts[0].name, {"type": "helper", "command": mpi.mpirun_command(plan, scripts)}
-            )
+            cluster.send(plan.hosts[0].name, RunMpiHelper(mpi.mpirun_command(plan, scripts)))
         _await_stubs(cluster, plan, step)
         yield
     finally:
-        for name in orders:
-            cluster.send(name, {"type": "close world"})
+        for name in launches:
+            cluster.send(name, CloseMpiWorld())
         if step:
             _has_ended(step, 3)
             step.close()
@@ -55,15 +58,14 @@ def _await_stubs(cluster: Cluster, plan: LaunchPlan, step: Pipe | None) -> None:
     deadline = time.monotonic() + _FORMING_SECONDS
     while waiting:
         name, message = cluster.receive_unless_signalled(time.monotonic() + 0.2)
-        if message["type"] == "lent":
+        if isinstance(message, MpiReady):
             waiting.remove(name)
-        elif message["type"] == "rsh":
-            order = {"type": "helper", "command": ["/bin/sh", "-c", message["command"]]}
-            cluster.send(by_alias[message["host"]], order)
-        elif message["type"] == "lost":
-            raise folded({name: (message["reason"], message["fix"])}, HostError)
-        elif message["type"] == "helper ended":
-            words = quoted_lines(message["words"].replace("-" * 74, ""))
+        elif isinstance(message, MpiLogin):
+            cluster.send(by_alias[message.host], RunMpiHelper(["/bin/sh", "-c", message.command]))
+        elif isinstance(message, Lost):
+            raise folded({name: (message.reason, message.fix)}, HostError)
+        elif isinstance(message, MpiHelperEnded):
+            words = quoted_lines(message.output.replace("-" * 74, ""))
             raise HostError(f"{name}: Open MPI could not start{words}", _FIX)
         elif step and _has_ended(step, 0):
             raise HostError(f"`srun --mpi=pmix` failed{quoted_lines(step.last_words())}", _FIX)

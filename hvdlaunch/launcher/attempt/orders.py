@@ -11,35 +11,34 @@ from hvdlaunch.launcher.plan import environment
 from hvdlaunch.launcher.plan.commands import rank_commands, uses_job_interpreter
 from hvdlaunch.launcher.plan.cpus import share_cpus
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.orders import HostLaunch, Preload, RankLaunch
 
 
 def preload(cluster: Cluster, plan: LaunchPlan) -> None:
     """Have the hosts begin to import, as soon as there is a plan."""
     if uses_job_interpreter(plan.spec.command) and not plan.spec.no_preload:
         for host in plan.hosts:
-            cluster.send(host.name, start_order(plan, host) | {"type": "preload"})
+            cluster.send(host.name, Preload(host_launch(plan, host)))
 
 
-def start_order(plan: LaunchPlan, host: HostPlan) -> Message:
+def host_launch(plan: LaunchPlan, host: HostPlan) -> HostLaunch:
     cpus = share_cpus(host).cpus or {}
     ranks = [
-        {
-            "rank": rank.rank,
-            "command": command,
-            "gpu": rank.gpu and rank.gpu.uuid,
-            "cpus": cpus.get(rank.rank),
-            "env": environment.rank_environment(plan, host, rank),
-        }
+        RankLaunch(
+            rank.rank,
+            command,
+            environment.rank_environment(plan, host, rank),
+            gpu=rank.gpu.uuid if rank.gpu else None,
+            cpus=cpus.get(rank.rank),
+        )
         for rank, command in rank_commands(plan, host)
     ]
-    return {
-        "type": "start",
-        "ranks": ranks,
-        "pulse_seconds": pulse_seconds(plan),
-        "defaults": environment.host_defaults(plan, host),
+    return HostLaunch(
+        ranks,
+        env=environment.host_environment(plan, host, os.environ),
+        defaults=environment.host_defaults(plan, host),
+        unset=sorted(environment.OWNED | {"TF_CONFIG"}),
         # Slurm sends its warning to every process of a step. The agent acts on it for all.
-        "ignored": [int(signal.SIGUSR1)] if host.spec.slurm else [],
-        "unset": sorted(environment.OWNED | {"TF_CONFIG"}),
-        "env": environment.host_environment(plan, host, os.environ),
-    }
+        ignored_signals=[int(signal.SIGUSR1)] if host.spec.slurm else [],
+        pulse_seconds=pulse_seconds(plan),
+    )

@@ -7,16 +7,15 @@ import os
 import re
 from collections.abc import Callable
 
+from hvdlaunch.launcher.attempt.events import FatalOutput, Refused
 from hvdlaunch.launcher.console import Console, readable
 from hvdlaunch.launcher.plan.model import LaunchPlan
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.launcher.runs.paths import RunPaths
+from hvdlaunch.shared.protocol.notices import Dropped, Output
+from hvdlaunch.shared.protocol.record import Message
 from hvdlaunch.shared.text import count
 
 _TAIL_BYTES = 4096
-
-
-def log_path(folder: str, rank: int) -> str:
-    return os.path.join(folder, f"rank-{rank}.log")
 
 
 class RankOutput:
@@ -25,7 +24,7 @@ class RankOutput:
     def __init__(
         self,
         plan: LaunchPlan,
-        folder: str | None,
+        paths: RunPaths | None,
         console: Console | None,
         post: Callable[[Message], None] = lambda message: None,
     ) -> None:
@@ -34,7 +33,7 @@ class RankOutput:
         rules = plan.spec.trainer.stop_at if plan.spec.trainer else []
         self._fatal = [(re.compile(rule["text"].encode()), rule) for rule in rules]
         self._console = console
-        self._folder = folder
+        self._paths = paths
         self._prefixes = [f"[{rank.host}:{rank.rank}] ".encode() for rank in plan.ranks]
         self._tails = [b""] * plan.size
         self._complained = False
@@ -43,25 +42,23 @@ class RankOutput:
             for stream in (1, 2):
                 self._copy(rank.rank, stream, b"", "ab" if plan.run.attempt else "wb")
 
-    def __call__(self, message: Message) -> None:
-        rank = message["rank"]
-        if message["type"] == "dropped":
-            notice = f"{count(message['lines'], 'line')} of rank {rank}'s output were dropped"
+    def __call__(self, message: Output | Dropped) -> None:
+        rank = message.rank
+        if isinstance(message, Dropped):
+            notice = f"{count(message.lines, 'line')} of rank {rank}'s output were dropped"
             self._warn(notice + ": it prints faster than the connection carries")
             self._log(rank, f"[hvdlaunch: {notice}]\n".encode())
             return
-        lines = message["blob"]
+        lines = message.blob
         self._log(rank, lines)
-        self._copy(rank, message["stream"], lines, "ab")
+        self._copy(rank, message.stream, lines, "ab")
         for pattern, rule in self._fatal:
             if pattern.search(lines):
                 words = f"{self._plan.ranks[rank]}: {rule['message']}"
-                self._post(
-                    {"type": "fatal output", "rank": rank, "message": words, "fix": rule["fix"]}
-                )
+                self._post(FatalOutput(rank, Refused(words, rule["fix"])))
         if self._console:
-            self._console.rank_output(self._prefixes[rank], message["stream"], lines)
-        if message["stream"] == 2:
+            self._console.rank_output(self._prefixes[rank], message.stream, lines)
+        if message.stream == 2:
             self._tails[rank] = (self._tails[rank] + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
 
     def last_words(self, rank: int) -> str:
@@ -73,8 +70,8 @@ class RankOutput:
             self._console.warn(words)
 
     def _log(self, rank: int, lines: bytes) -> None:
-        if self._folder is not None:
-            self._write(log_path(self._folder, rank), lines, "ab")
+        if self._paths:
+            self._write(self._paths.rank_log(self._plan.run.attempt, rank), lines, "ab")
 
     def _copy(self, rank: int, stream: int, lines: bytes, mode: str) -> None:
         """In horovodrun's layout."""

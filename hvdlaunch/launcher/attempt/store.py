@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from hvdlaunch.shared.protocol.wire import Message
-
-REQUESTS = ("put", "get", "delete")
+from hvdlaunch.shared.protocol.notices import StoreGet, StorePut, StoreRequest
+from hvdlaunch.shared.protocol.orders import StoreDeleted, StoreValue
+from hvdlaunch.shared.protocol.record import Message
 
 
 @dataclass
@@ -27,24 +27,24 @@ class Store:
     def __init__(self) -> None:
         self._scopes: defaultdict[str, _Scope] = defaultdict(_Scope)
 
-    def handle(self, host: str, request: Message) -> list[tuple[str, Message]]:
-        """Apply a request. Returns the replies that are now due, each with its host."""
-        scope, key = self._scopes[request["scope"]], request["key"]
-        reply: Message = {"type": "value", "scope": request["scope"], "key": key}
-        if request["type"] == "delete":
+    def handle(self, host: str, request: StoreRequest) -> list[tuple[str, Message]]:
+        """Apply a request. Return the replies that are now due, each with its host."""
+        name, key, scope = request.scope, request.key, self._scopes[request.scope]
+        if isinstance(request, StorePut):
+            scope.values[key] = request.blob
+            scope.written.append(key)
+            value = StoreValue(name, key, request.blob)
+            return [(waiter, value) for waiter in sorted(scope.waiting.pop(key, ()))]
+        if not isinstance(request, StoreGet):
             # A member deletes after the mesh's barrier, when nobody needs its keys any more.
             scope.values.pop(key, None)
             scope.values.pop(f"rank_{key}", None)
-            return [(host, {**reply, "type": "deleted"})]
-        if request["type"] == "put":
-            reply["blob"] = scope.values[key] = request["blob"]
-            scope.written.append(key)
-            return [(waiter, reply) for waiter in sorted(scope.waiting.pop(key, ()))]
+            return [(host, StoreDeleted(name, key))]
         if key in scope.values:
             # A member goes on to read the whole scope, so send that ahead and save the round trips.
             keys = [*(each for each in scope.news(host) if each != key), key]
-            return [(host, {**reply, "key": each, "blob": scope.values[each]}) for each in keys]
-        if request["wait"]:
+            return [(host, StoreValue(name, each, scope.values[each])) for each in keys]
+        if request.wait:
             scope.waiting.setdefault(key, set()).add(host)
             return []
-        return [(host, reply)]
+        return [(host, StoreValue(name, key))]

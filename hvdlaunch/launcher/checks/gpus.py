@@ -46,7 +46,7 @@ def _lost(host: HostPlan) -> Iterator[Finding]:
     fix = "reboot the host" + (
         f", or run without it: --gpus {others}{',' * others.isdigit()}" if others else ""
     )
-    for index, bus in facts.lost_gpus:
+    for index, bus in ((gpu.index, gpu.bus) for gpu in facts.lost_gpus):
         message = f"GPU {index} (at {bus}) is lost: nvidia-smi cannot reach it"
         yield Finding(host.name, "lost-gpu", "warning" if chosen else "error", message, fix)
 

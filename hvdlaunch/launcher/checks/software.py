@@ -97,7 +97,7 @@ def _differences(plan: LaunchPlan) -> Iterator[Finding]:
     def package(name: str) -> Callable[[HostPlan], str | None]:
         def version(host: HostPlan) -> str | None:
             found = host.facts.packages.get(name) if name in host.facts.needs else None
-            return found and found.version and found.version.partition("+")[0]
+            return found.version and found.version.partition("+")[0] if found else None
 
         return version
 
@@ -108,7 +108,9 @@ def _differences(plan: LaunchPlan) -> Iterator[Finding]:
         horovod = (
             host.facts.packages.get("horovod") if host.gpus and package("horovod")(host) else None
         )
-        return horovod and ("with NCCL" if horovod.build["nccl"] else "without NCCL")
+        if not horovod:
+            return None
+        return "with NCCL" if horovod.build["nccl"] else "without NCCL"
 
     script, same_setup = script_of(plan.spec.command), "set the hosts up alike, or choose --python"
     aspects: list[tuple[str, Callable[[HostPlan], str | None], str, str]] = [

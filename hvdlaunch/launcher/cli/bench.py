@@ -10,7 +10,7 @@ import click
 from hvdlaunch.launcher.cli.flags import JobCommand, spec_from
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.spec import values
-from hvdlaunch.launcher.tools.bench import bench, verdict
+from hvdlaunch.launcher.tools.bench import advice, bench
 
 
 @click.command("bench", cls=JobCommand)
@@ -41,5 +41,5 @@ def command(words: tuple[str, ...], seconds: str, as_json: bool, **flags: Any) -
             click.echo(
                 f"{trial.hosts:5}  {trial.ranks:5}  {trial.per_second:12,.1f}  {efficiency:10.0%}"
             )
-    if advice := verdict(trials):
-        click.echo("warning: " + advice, err=True)
+    if warning := advice(trials):
+        click.echo("warning: " + warning, err=True)

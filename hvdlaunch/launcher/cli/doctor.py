@@ -9,13 +9,22 @@ import click
 
 from hvdlaunch.errors import EXIT_UNAVAILABLE
 from hvdlaunch.launcher.checks.finding import fold_findings
-from hvdlaunch.launcher.cli.flags import ENDS_AT_THE_COMMAND, PLACE_OPTIONS, spec_from, with_flags
+from hvdlaunch.launcher.cli.flags import (
+    ENDS_AT_THE_COMMAND,
+    PLACE_OPTIONS,
+    say,
+    spec_from,
+    with_flags,
+)
+from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.spec.model import JOB_OPTIONS
 from hvdlaunch.launcher.tools.doctor import examine
 from hvdlaunch.shared.text import printable
 
 _LEVELS = {"ok": "green", "warning": "yellow", "error": "red"}
-_FOR_THE_TRIAL = {key: JOB_OPTIONS[key] for key in ("ranks", "device", "controller", "skip_check")}
+_FOR_THE_TRIAL = {
+    key: JOB_OPTIONS[key] for key in ("ranks", "device", "controller", "skip_check", "debug")
+}
 
 
 @with_flags(PLACE_OPTIONS | _FOR_THE_TRIAL)
@@ -27,7 +36,8 @@ def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> int:
 
     COMMAND is not run. Its files are checked.
     """
-    findings = list(dict.fromkeys(examine(spec_from(flags, words))))
+    spec = spec_from(flags, words)
+    findings = list(dict.fromkeys(examine(spec, DebugLog.outside_a_run(spec.debug, say))))
     if as_json:
         each = [fold_findings([finding])[0]._asdict() for finding in findings]
         click.echo(json.dumps({"format": 1, "findings": each}))

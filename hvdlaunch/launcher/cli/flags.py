@@ -20,6 +20,7 @@ from hvdlaunch.launcher.spec.load import load_spec
 from hvdlaunch.launcher.spec.model import HOST_OPTIONS, JOB_OPTIONS, SOURCE_OPTIONS, JobSpec
 from hvdlaunch.launcher.spec.options import Option
 from hvdlaunch.launcher.spec.values import Value
+from hvdlaunch.shared.text import printable
 
 ALL_OPTIONS = {**SOURCE_OPTIONS, **JOB_OPTIONS, **HOST_OPTIONS}
 PLACE_OPTIONS = {
@@ -124,3 +125,7 @@ def spec_from(parsed: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
     hide_secret_arguments()
     flags = given(horovodrun.translated(parsed))
     return load_spec(flags, command, functools.partial(allocated_nodes, os.environ))
+
+
+def say(text: str) -> None:
+    click.echo(printable("hvdlaunch: " + text), err=True)

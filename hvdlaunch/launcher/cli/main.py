@@ -86,6 +86,14 @@ def main() -> None:
         status = error.exit_code
     except click.Abort:
         status = EXIT_INTERRUPTED
+    except Exception as error:
+        import traceback
+
+        from hvdlaunch.launcher.debug import DebugLog
+
+        bug = DebugLog().internal_error(repr(error), traceback.format_exc())
+        click.echo(printable(f"error: {bug}"), err=True)
+        status = bug.status
     gc.freeze()  # and as much again at the exit
     sys.exit(status or 0)
 

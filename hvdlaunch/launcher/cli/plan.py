@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from hvdlaunch.launcher.checks.preflight import CHECKS, enforce, preflight
-from hvdlaunch.launcher.cli.flags import JobCommand, spec_from
+from hvdlaunch.launcher.cli.flags import JobCommand, say, spec_from
 from hvdlaunch.launcher.plan import describe
 from hvdlaunch.launcher.plan.build import make_plan
 from hvdlaunch.launcher.runs.writer import RunDirectory
@@ -34,10 +34,11 @@ def command(words: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) 
         plan = make_plan(spec, run)
     else:
         from hvdlaunch.launcher.cluster.cluster import Cluster
-        from hvdlaunch.launcher.prepare.survey import prepare
+        from hvdlaunch.launcher.debug import DebugLog
+        from hvdlaunch.launcher.job.start import plan_job
 
-        with Cluster() as cluster:
-            plan = prepare(cluster, spec, run)
+        with Cluster(DebugLog.outside_a_run(spec.debug, say)) as cluster:
+            plan = plan_job(cluster, spec, run)
         findings = preflight(plan)
         # What would stop train but leaves the plan as it is shows as a warning.
         warnings = enforce(

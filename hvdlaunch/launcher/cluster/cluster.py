@@ -19,11 +19,14 @@ from hvdlaunch.errors import (
     LaunchError,
     UsageError,
 )
-from hvdlaunch.launcher.cluster.link import Inbox, Link
+from hvdlaunch.launcher.cluster.link import Inbox, Link, LoggedIn, Lost
+from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec.model import HostSpec
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.notices import Dropped, Output, Signal
+from hvdlaunch.shared.protocol.questions import Answer, Failure, Question, Reply
+from hvdlaunch.shared.protocol.record import Message
 
 SIGNAL_STATUSES: dict[int, int] = {
     signal.SIGINT: EXIT_INTERRUPTED,
@@ -32,6 +35,12 @@ SIGNAL_STATUSES: dict[int, int] = {
     signal.SIGUSR1: EXIT_DRAINED,
 }
 _CLOSING_SECONDS = 3.0
+Problems = Mapping[str, tuple[str, str | None]]
+"""The reason and the fix, by host."""
+
+
+class Timeout(Message):
+    """No message came before the deadline."""
 
 
 class Interrupted(LaunchError):
@@ -43,7 +52,7 @@ class Interrupted(LaunchError):
         self.status = SIGNAL_STATUSES[number]
 
 
-def folded(problems: Mapping[str, tuple[str, str | None]], kind: type[LaunchError]) -> LaunchError:
+def folded(problems: Problems, kind: type[LaunchError]) -> LaunchError:
     """One error for many hosts, in which equal problems are said once."""
     hosts: dict[tuple[str, str | None], list[str]] = {}
     for name, problem in sorted(problems.items()):
@@ -57,8 +66,9 @@ def folded(problems: Mapping[str, tuple[str, str | None]], kind: type[LaunchErro
 class Cluster:
     """While it is open, the launcher's signals arrive as messages."""
 
-    def __init__(self) -> None:
-        self.on_output: Callable[[Message], None] = lambda message: None
+    def __init__(self, log: DebugLog | None = None) -> None:
+        self.log = log or DebugLog()
+        self.on_output: Callable[[Output | Dropped], None] = lambda message: None
         self._inbox: Inbox = queue.SimpleQueue()
         self._links: dict[str, Link] = {}
         self.closed = threading.Event()
@@ -88,11 +98,14 @@ class Cluster:
 
     def try_to_connect(
         self, hosts: Sequence[HostSpec], seconds: float, wait_for_all: bool = True
-    ) -> dict[str, tuple[str, str | None]]:
-        """Returns the reason and the fix for each host that failed."""
+    ) -> Problems:
+        """Return the reason and the fix for each host that failed."""
         self.release([host.name for host in hosts if host.name in self._links])
         for host in hosts:
-            self._links[host.name] = Link(host, seconds, self._inbox, lambda m: self.on_output(m))
+            self.log.note(f"connecting to {host.name}")
+            self._links[host.name] = Link(
+                host, seconds, self._inbox, lambda m: self.on_output(m), self.log
+            )
         starting = {host.name for host in hosts}
         logging_in = set(starting)
         problems: dict[str, tuple[str, str | None]] = {}
@@ -104,7 +117,7 @@ class Cluster:
                 deadline = min(deadline, time.monotonic() + 1)
             patient = not (logging_in or off)
             name, message = self.receive_unless_signalled(None if patient else deadline)
-            if message["type"] == "timeout":
+            if isinstance(message, Timeout):
                 problem = f"no answer within {seconds:g} s", "check that `ssh HOST true` returns"
                 problems.update(dict.fromkeys(logging_in, problem))
                 self.release(logging_in)
@@ -114,13 +127,15 @@ class Cluster:
             if name not in starting:
                 continue
             logging_in.discard(name)
-            if message["type"] != "login":
+            if not isinstance(message, LoggedIn):
                 starting.discard(name)
-            if message["type"] == "lost":
-                problems[name] = message["reason"], message["fix"]
+            if isinstance(message, Lost):
+                problems[name] = message.reason, message.fix
         return problems
 
-    def ask(self, questions: Mapping[str, Message], seconds: float | None = None) -> dict[str, Any]:
+    def ask(
+        self, questions: Mapping[str, Question[Answer]], seconds: float | None = None
+    ) -> dict[str, Answer]:
         """Each host's answer to its question, or one error for all that had none."""
         for name, question in questions.items():
             self.send(name, question)
@@ -130,19 +145,22 @@ class Cluster:
         kind: type[LaunchError] = UsageError
         while waiting := questions.keys() - answers.keys() - problems.keys():
             name, message = self.receive_unless_signalled(deadline)
-            if message["type"] == "timeout":
+            if isinstance(message, Timeout):
                 problem = (
                     f"its agent gave no answer within {seconds:g} s",
                     "check its disks and mounts",
                 )
                 raise folded(problems | dict.fromkeys(waiting, problem), HostError)
-            if message["type"] == "lost":
-                raise folded({name: (message["reason"], message["fix"])}, HostError)
-            if "error" in message:
-                problems[name] = message["error"], message["fix"]
-                kind = kind if message["status"] == UsageError.status else HostError
-            elif message["type"] == "reply":
-                answers[name] = message["result"]
+            if isinstance(message, Lost):
+                raise folded({name: (message.reason, message.fix)}, HostError)
+            if isinstance(message, Failure):
+                error = LaunchError(message.message, message.fix)
+                if message.traceback:
+                    error = self.log.internal_error(message.message, message.traceback, name)
+                problems[name] = error.message, error.fix
+                kind = kind if message.status == UsageError.status else HostError
+            elif isinstance(message, Reply):
+                answers[name] = message.answer
         if problems:
             raise folded(problems, kind)
         return {name: answers[name] for name in questions}
@@ -152,12 +170,12 @@ class Cluster:
             self._links[name].send(message)
 
     def receive(self, deadline: float | None) -> tuple[str, Message]:
-        """The next message and its host, or a `timeout` message at the deadline."""
+        """The next message and its host, or `Timeout` at the deadline."""
         try:
             seconds = None if deadline is None else max(0.0, deadline - time.monotonic())
             return self._inbox.get(timeout=seconds)
         except queue.Empty:
-            return "", {"type": "timeout"}
+            return "", Timeout()
 
     def release(self, names: Iterable[str], patience: float = _CLOSING_SECONDS) -> None:
         links = [self._links.pop(name) for name in names]
@@ -169,16 +187,17 @@ class Cluster:
 
     def receive_unless_signalled(self, deadline: float | None) -> tuple[str, Message]:
         name, message = self.receive(deadline)
-        if message["type"] == "signal":
-            raise Interrupted(message["signal"], message.get("cause"))
+        if isinstance(message, Signal):
+            raise Interrupted(message.number, message.cause)
         return name, message
 
     def request_drain(self, cause: str) -> None:
         """From any thread. It counts as SIGUSR1 does."""
-        self.post({"type": "signal", "signal": signal.SIGUSR1, "cause": cause})
+        self.post(Signal(signal.SIGUSR1, cause))
 
     def post(self, message: Message) -> None:
         """From any thread, or from a signal handler."""
+        self.log.note_message("launcher", message)
         self._inbox.put(("", message))
 
     def has(self, name: str) -> bool:
@@ -186,11 +205,11 @@ class Cluster:
 
     def pause(self, deadline: float) -> None:
         """Wait between attempts. What is left of the last one's messages is discarded."""
-        while self.receive_unless_signalled(deadline)[1]["type"] != "timeout":
+        while not isinstance(self.receive_unless_signalled(deadline)[1], Timeout):
             pass
 
     def _on_signal(self, number: int, _: object) -> None:
-        self.post({"type": "signal", "signal": number})
+        self.post(Signal(number))
 
     def _beat(self) -> None:
         while not self.closed.wait(wire.HEARTBEAT_SECONDS):

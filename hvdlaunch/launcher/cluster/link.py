@@ -5,15 +5,19 @@ from __future__ import annotations
 import contextlib
 import queue
 import threading
+import traceback
 from collections.abc import Callable
 
-from hvdlaunch.errors import HostError
+from hvdlaunch.errors import HostError, LaunchError
+from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.spec.model import HostSpec
 from hvdlaunch.launcher.transport.bootstrap import quoted_lines
 from hvdlaunch.launcher.transport.connect import connect
 from hvdlaunch.launcher.transport.pipe import Pipe
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.notices import DebugLine, Dropped, Output, Pulse
+from hvdlaunch.shared.protocol.orders import Beat, StartDebugLog
+from hvdlaunch.shared.protocol.record import Message
 
 Inbox = queue.SimpleQueue[tuple[str, Message]]
 """Messages with the host they came from. Signals to the launcher come from the host ""."""
@@ -21,31 +25,53 @@ Inbox = queue.SimpleQueue[tuple[str, Message]]
 _WRITE_BYTES = 1 << 16
 
 
+class LoggedIn(Message):
+    """A shell on the host has answered."""
+
+
+class Ready(Message):
+    """The agent has started."""
+
+
+class Lost(Message):
+    reason: str
+    fix: str | None
+
+
 class Link:
-    """Besides the agent's messages it posts `login`, `ready`, and at most one `lost`."""
+    """Besides the agent's messages it posts `LoggedIn`, `Ready`, and at most one `Lost`."""
 
     def __init__(
-        self, host: HostSpec, seconds: float, inbox: Inbox, on_output: Callable[[Message], None]
+        self,
+        host: HostSpec,
+        seconds: float,
+        inbox: Inbox,
+        on_output: Callable[[Output | Dropped], None],
+        log: DebugLog,
     ) -> None:
         self.host = host
         self.ready = False
         self._inbox = inbox
+        self._log = log
         self._on_output = on_output
         self._outgoing: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._pipe: Pipe | None = None
         self.over = False
         self._silent_beats = 0
         self._listening = False
+        if log.enabled:
+            self.send(StartDebugLog())
         self._reader = threading.Thread(target=self._run, args=(seconds,), daemon=True)
         self._reader.start()
 
     def send(self, message: Message) -> None:
         if not self.over:
+            self._log.note_message(f"to {self.host.name}", message)
             self._outgoing.put(message)
 
     def beat(self) -> None:
         if self.ready and not self.over:
-            self.send({"type": "beat"})
+            self._outgoing.put(Beat())
             self._silent_beats += self._listening  # Time spent on our own disk is not its silence.
             if self._silent_beats > wire.SILENT_BEATS:
                 seconds = wire.SILENT_BEATS * wire.HEARTBEAT_SECONDS
@@ -68,10 +94,12 @@ class Link:
 
     def _post(self, message: Message) -> None:
         if not self.over:
+            if not isinstance(message, Pulse):
+                self._log.note_message(f"from {self.host.name}", message)
             self._inbox.put((self.host.name, message))
 
     def _lose(self, reason: str, fix: str | None) -> None:
-        self._post({"type": "lost", "reason": reason, "fix": fix})
+        self._post(Lost(reason, fix))
         self.hang_up()
 
     def _hold(self, pipe: Pipe) -> None:
@@ -82,31 +110,36 @@ class Link:
 
     def _run(self, seconds: float) -> None:
         try:
-            pipe, data = connect(
-                self.host, seconds, self._hold, lambda: self._post({"type": "login"})
-            )
+            pipe, data = connect(self.host, seconds, self._hold, lambda: self._post(LoggedIn()))
             self.ready = True
             threading.Thread(target=self._write, args=(pipe,), daemon=True).start()
-            self._post({"type": "ready"})
+            self._post(Ready())
             self._read(pipe, data)
+            if "Traceback (most recent call last)" in (errors := pipe.last_words()):
+                raise self._log.internal_error("its agent crashed", errors, self.host.name)
             self._lose(
-                "its agent died, or the connection broke" + quoted_lines(pipe.last_words()),
+                "its agent died, or the connection broke" + quoted_lines(errors),
                 "check whether the host restarted, ran out of memory or lost its network",
             )
-        except HostError as error:
+        except LaunchError as error:
             self._lose(error.message, error.fix)
         except wire.WireError as error:
             self._lose(f"the connection carried stray text ({error})", "stop whatever prints it")
         except Exception as error:  # A thread that died in silence would leave the job hanging.
-            self._lose(f"the connection failed: {error!r}", None)
+            bug = self._log.internal_error(
+                f"the connection failed: {error!r}", traceback.format_exc()
+            )
+            self._lose(bug.message, bug.fix)
 
     def _read(self, pipe: Pipe, data: bytes) -> None:
         decoder = wire.Decoder()
         while True:
             for message in decoder.feed(data):
-                if message["type"] in ("output", "dropped"):
+                if isinstance(message, (Output, Dropped)):
                     self._on_output(message)
-                elif message["type"] != "beat":
+                elif isinstance(message, DebugLine):
+                    self._log.note(message.text, f"on {self.host.name}", message.time)
+                elif not isinstance(message, Beat):
                     self._post(message)
             self._listening = True
             data = pipe.read()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from hvdlaunch.launcher.cluster.cluster import Cluster
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.questions import FilePiece, ReadFile, WriteFiles
 
 _PIECE_BYTES = 1 << 20
 _FILES_AT_ONCE = 500
@@ -21,12 +21,14 @@ class Upload(NamedTuple):
 
 def upload(cluster: Cluster, folders: Mapping[str, str], files: Iterable[Upload]) -> None:
     """Write the files under each host's folder. Each appears whole or not at all."""
-    pieces: list[Message] = []
+    pieces: list[FilePiece] = []
     blob = bytearray()
 
     def flush() -> None:
-        question = {"type": "write", "pieces": pieces.copy(), "blob": bytes(blob)}
-        cluster.ask({name: {**question, "folder": folder} for name, folder in folders.items()})
+        content = bytes(blob)
+        cluster.ask(
+            {name: WriteFiles(folder, tuple(pieces), content) for name, folder in folders.items()}
+        )
         pieces.clear()
         blob.clear()
 
@@ -35,15 +37,7 @@ def upload(cluster: Cluster, folders: Mapping[str, str], files: Iterable[Upload]
         for start in range(0, len(content) or 1, _PIECE_BYTES):
             piece = content[start : start + _PIECE_BYTES]
             last = start + _PIECE_BYTES >= len(content)
-            pieces.append(
-                {
-                    "path": file.path,
-                    "mode": file.mode,
-                    "size": len(piece),
-                    "first": not start,
-                    "last": last,
-                }
-            )
+            pieces.append(FilePiece(file.path, file.mode, len(piece), first=not start, last=last))
             blob += piece
             if len(blob) >= _PIECE_BYTES or len(pieces) >= _FILES_AT_ONCE:
                 flush()
@@ -53,7 +47,7 @@ def upload(cluster: Cluster, folders: Mapping[str, str], files: Iterable[Upload]
 
 def download(cluster: Cluster, host: str, path: str, start: int = 0) -> Iterator[bytes]:
     while True:
-        question = {"type": "read", "path": path, "start": start, "size": _PIECE_BYTES}
+        question = ReadFile(path, start, _PIECE_BYTES)
         piece = base64.b64decode(cluster.ask({host: question})[host])
         yield piece
         start += len(piece)

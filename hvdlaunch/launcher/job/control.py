@@ -15,21 +15,18 @@ from hvdlaunch.launcher.attempt.attempt import Attempt
 from hvdlaunch.launcher.attempt.monitor import progress_in_words
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.runs.paths import Request, RunPaths
 from hvdlaunch.launcher.runs.writer import save_json
+from hvdlaunch.shared.protocol.orders import DumpStacks
 
 STOP_CAUSE = "`hvdlaunch stop`"
 LIVE_SECONDS = 2.0
 _POLL_SECONDS = 0.5
 
 
-def control_path(folder: str, name: str = "") -> str:
-    """`live` and `stacks` are the launcher's. `stop` and `dump` are requests to it."""
-    return os.path.join(folder, "control", name)
-
-
 class Control:
-    def __init__(self, folder: str, cluster: Cluster, console: Console) -> None:
-        self._folder, self._cluster, self._console = folder, cluster, console
+    def __init__(self, paths: RunPaths, cluster: Cluster, console: Console) -> None:
+        self._paths, self._cluster, self._console = paths, cluster, console
         self._attempt: Attempt | None = None
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -44,9 +41,9 @@ class Control:
         self._console.show_status("")
 
     def open(self) -> None:
-        shutil.rmtree(control_path(self._folder), ignore_errors=True)  # with any stale request
+        shutil.rmtree(self._paths.control, ignore_errors=True)  # with any stale request
         with contextlib.suppress(OSError):
-            os.mkdir(control_path(self._folder), 0o700)
+            os.mkdir(self._paths.control, 0o700)
         self._publish()
         self._thread.start()
 
@@ -56,7 +53,7 @@ class Control:
             attempt.on_stacks = self._publish_stacks
 
     def _publish_stacks(self, text: str) -> None:
-        save_json(control_path(self._folder, "stacks"), {"time": time.time(), "text": text})
+        save_json(self._paths.stacks, {"time": time.time(), "text": text})
 
     def _serve(self) -> None:
         published = time.monotonic()
@@ -64,14 +61,14 @@ class Control:
             if self._take("stop"):
                 self._cluster.request_drain(STOP_CAUSE)
             if self._take("dump"):
-                self._cluster.post({"type": "dump"})
+                self._cluster.post(DumpStacks())
             if time.monotonic() - published >= LIVE_SECONDS:
                 published = time.monotonic()
                 self._publish()
 
-    def _take(self, request: str) -> bool:
+    def _take(self, request: Request) -> bool:
         try:
-            os.remove(control_path(self._folder, request))
+            os.remove(self._paths.request(request))
         except OSError:
             return False
         return True
@@ -86,4 +83,4 @@ class Control:
             "phase": phase,
             "progress": progress,
         }
-        save_json(control_path(self._folder, "live"), live)
+        save_json(self._paths.live, live)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.runs.paths import RunPaths
 
 
 def detach() -> Callable[[Console, str], None]:
@@ -33,7 +34,7 @@ def detach() -> Callable[[Console, str], None]:
         nowhere = log = os.open(os.devnull, os.O_RDWR)
         with contextlib.suppress(OSError):
             log = os.open(
-                os.path.join(folder, "launcher.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
+                RunPaths(folder).launcher_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
             )
         for target, fd in enumerate((nowhere, nowhere, log)):
             os.dup2(fd, target)

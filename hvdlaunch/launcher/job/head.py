@@ -26,11 +26,11 @@ from hvdlaunch.launcher.job.train import train
 from hvdlaunch.launcher.plan.build import check_spec
 from hvdlaunch.launcher.plan.environment import forwarded
 from hvdlaunch.launcher.prepare.sync import project_files, sync
-from hvdlaunch.launcher.runs.writer import POINTER, RunDirectory, register, save_json
+from hvdlaunch.launcher.runs.writer import RunDirectory, register, save_json
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.launcher.spec.presets import Preset
-from hvdlaunch.launcher.spec.readers import GpuChoice
 from hvdlaunch.launcher.transport.bootstrap import workdir_of
+from hvdlaunch.shared.protocol.questions import StartDetachedLauncher
 
 _ENTRY = """import os, sys
 if sys.hexversion < 0x030A0000:
@@ -66,22 +66,18 @@ def start_on_head(spec: JobSpec, console: Console) -> str:
         cluster.connect([login], spec.connect_timeout)
         folder = _send_launcher(cluster, head.name)
         job = json.dumps(_for_the_head(spec, run.identity.directory))
-        question = {
-            "type": "emancipate",
-            "arguments": ["-I", "-S", "-c", _ENTRY, folder],
-            "input": job,
-        }
-        status, words = cluster.ask({head.name: question})[head.name]
-    if status:
-        raise (UsageError if status == UsageError.status else HostError)(
-            f"the launcher on {head.name} could not start the job:\n{words.strip()}\n"
+        question = StartDetachedLauncher(["-I", "-S", "-c", _ENTRY, folder], job)
+        result = cluster.ask({head.name: question})[head.name]
+    if result.status:
+        raise (UsageError if result.status == UsageError.status else HostError)(
+            f"the launcher on {head.name} could not start the job:\n{result.output.strip()}\n"
             f"  It logs in to the other hosts with {head.name}'s own keys and SSH settings."
         )
-    console.write(words.strip())
+    console.write(result.output.strip())
     run.claim()
     remote = os.path.join("~", run.identity.directory.removeprefix("~/"))
     save_json(
-        os.path.join(run.path, POINTER),
+        run.paths.head_pointer,
         {"format": 1, "login": dataclasses.asdict(login), "folder": remote},
     )
     register(run.path)
@@ -102,11 +98,6 @@ def _send_launcher(cluster: Cluster, name: str) -> str:
     uploads = (transfer.Upload(each, 0o600, path.read_bytes) for each, path in paths.items())
     transfer.upload(cluster, {name: folder}, uploads)
     return folder
-
-
-def host_from(fields: dict[str, Any]) -> HostSpec:
-    indices, *rest = fields["gpus"]
-    return HostSpec(**{**fields, "gpus": GpuChoice(indices and tuple(indices), *rest)})
 
 
 def _for_the_head(spec: JobSpec, run_dir: str) -> dict[str, Any]:
@@ -130,7 +121,7 @@ def _for_the_head(spec: JobSpec, run_dir: str) -> dict[str, Any]:
 def main() -> None:
     """On the head."""
     fields = json.load(sys.stdin)
-    hosts, given = tuple(map(host_from, fields["hosts"])), frozenset(fields["given"])
+    hosts, given = tuple(map(HostSpec.from_json, fields["hosts"])), frozenset(fields["given"])
     fields |= {name: tuple(fields[name]) for name in ("command", "notes", "mpi_args")}
     trainer = fields["trainer"] and Preset(**fields["trainer"])
     spec = JobSpec(**fields | {"hosts": hosts, "given": given, "trainer": trainer})

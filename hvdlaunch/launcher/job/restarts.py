@@ -6,10 +6,11 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from hvdlaunch.launcher.attempt.events import Event, Outcome
+from hvdlaunch.launcher.attempt.events import Event, Outcome, messages_in
+from hvdlaunch.launcher.cluster.link import Lost
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.spec.model import JobSpec
-from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol import reports, wire
 
 # An agent that hears nothing gives up one beat after its tenth, and takes 2.5 s to kill its ranks.
 FENCE_SECONDS = (wire.SILENT_BEATS + 1) * wire.HEARTBEAT_SECONDS + 3
@@ -24,20 +25,20 @@ class Past(NamedTuple):
     events: Sequence[Event]
     outcome: Outcome
 
-    def has(self, kind: str) -> bool:
-        return any(event.kind == kind for event in self.events)
+    def has(self, kind: type[reports.Report]) -> bool:
+        return bool(messages_in(self.events, kind))
 
     @property
     def progressed(self) -> bool:
-        if self.has("checkpointing"):
-            return self.has("checkpointed")
+        if self.has(reports.Checkpointing):
+            return self.has(reports.Checkpointed)
         return (
             bool(self.events) and self.events[-1].time - self.events[0].time >= _LONG_ENOUGH_SECONDS
         )
 
     @property
     def lost(self) -> list[str]:
-        return [event.host for event in self.events if event.kind == "lost"]
+        return [event.host for event in self.events if isinstance(event.what, Lost)]
 
 
 def allowance(spec: JobSpec) -> int:
@@ -74,10 +75,7 @@ def delay(history: Sequence[Past]) -> float:
 def checkpoint_folder(history: Sequence[Past]) -> str | None:
     """Where the library is known to have saved, so that a restart must find a checkpoint there."""
     paths = [
-        event.detail["path"]
-        for past in history
-        for event in past.events
-        if event.kind == "checkpointed"
+        saved.path for past in history for saved in messages_in(past.events, reports.Checkpointed)
     ]
     return paths[-1].rpartition("/")[0] if paths else None
 
@@ -86,7 +84,9 @@ def resized(spec: JobSpec, first: Past, present: Collection[str], size: int) -> 
     """The job on `size` ranks of the hosts that are present, and what that does to the batch."""
     batch = first.plan.scaling.batch
     steps, left = divmod(batch.ranks * batch.accumulate, size)
-    applied = any("accumulate" in event.detail.get("options", ()) for event in first.events)
+    applied = any(
+        "accumulate" in each.options for each in messages_in(first.events, reports.Applied)
+    )
     if not left and (applied or any("{accumulate}" in word for word in spec.command)):
         accumulate, words = steps, f"the effective batch is kept by accumulating {steps} steps"
     else:

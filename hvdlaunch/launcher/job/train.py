@@ -12,28 +12,23 @@ from collections.abc import Callable
 
 from hvdlaunch.errors import HostError, LaunchError
 from hvdlaunch.launcher.attempt.attempt import Attempt
-from hvdlaunch.launcher.attempt.diagnosis import diagnose
 from hvdlaunch.launcher.attempt.events import Outcome
-from hvdlaunch.launcher.attempt.orders import preload
-from hvdlaunch.launcher.attempt.output import RankOutput, log_path
-from hvdlaunch.launcher.checks.preflight import enforce, preflight
-from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted, folded
+from hvdlaunch.launcher.attempt.output import RankOutput
+from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted, Problems, folded
 from hvdlaunch.launcher.console import Console
-from hvdlaunch.launcher.job import restarts
+from hvdlaunch.launcher.debug import DebugLog
+from hvdlaunch.launcher.job import restarts, start
 from hvdlaunch.launcher.job.control import Control
 from hvdlaunch.launcher.job.epilogue import epilogue
-from hvdlaunch.launcher.plan.build import check_spec
 from hvdlaunch.launcher.plan.describe import summary, table
-from hvdlaunch.launcher.plan.devices import hosts_needed
 from hvdlaunch.launcher.plan.model import LaunchPlan
-from hvdlaunch.launcher.prepare.shards import hosts_sharing_disk, stage_shards
-from hvdlaunch.launcher.prepare.survey import survey
-from hvdlaunch.launcher.prepare.sync import project_files, stale_script, sync
-from hvdlaunch.launcher.prepare.trainer import stage_config
+from hvdlaunch.launcher.prepare.shards import hosts_sharing_disk
+from hvdlaunch.launcher.prepare.sync import stale_script
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.launcher.schedulers.slurm import batchjob
 from hvdlaunch.launcher.spec.model import JobSpec
+from hvdlaunch.shared.protocol.reports import Checkpointing
 from hvdlaunch.shared.text import count
 
 _ON_FINISH_SECONDS = 300
@@ -43,8 +38,9 @@ def train(
     spec: JobSpec, console: Console, on_start: Callable[[str], None] = lambda folder: None
 ) -> Outcome:
     """Raises if no rank could be started. `on_start` gets the run's folder once one can."""
-    with contextlib.closing(RunDirectory(spec)) as run:
-        with Cluster() as cluster, Control(run.path, cluster, console) as control:
+    log = DebugLog(spec.debug)
+    with log.catching_bugs(), contextlib.closing(RunDirectory(spec, log)) as run:
+        with Cluster(log) as cluster, Control(run.paths, cluster, console) as control:
             job = _Job(spec, run, cluster, control, console)
             outcome = job.run(on_start)
         report = outcome.report + epilogue(spec, run.path, job.history, outcome)
@@ -68,27 +64,31 @@ class _Job:
         plan, checksums = self._first_plan()
         self._run.begin(plan, checksums)
         self._control.open()
-        self._console.say(f"logs are in {self._run.attempt_folder}")
+        self._console.say(f"logs are in {self._run.paths.attempt(plan.run.attempt)}")
         on_start(self._run.path)
         try:
-            while (outcome := self._attempt(plan)).state == "failed" and restarts.allowance(
-                self._spec
-            ):
-                if why_not := restarts.refusal(self._spec, self.history):
-                    return outcome._replace(report=f"{outcome.report}\n  Not restarted: {why_not}.")
-                self._console.warn(str(LaunchError(outcome.report, outcome.fix)))
-                plan = self._next_plan()
-                self._run.begin(plan, self._stage(plan))
+            with self._cluster.log.catching_bugs():
+                return self._attempts(plan)
         except Interrupted as stop:
             return Outcome("stopped", stop.status, stop.message, cause=stop.cause)
         except LaunchError as error:
             return Outcome("failed", error.status, error.message, error.fix, cause="check")
+
+    def _attempts(self, plan: LaunchPlan) -> Outcome:
+        while (outcome := self._attempt(plan)).state == "failed" and restarts.allowance(self._spec):
+            if why_not := restarts.refusal(self._spec, self.history):
+                return outcome._replace(report=f"{outcome.report}\n  Not restarted: {why_not}.")
+            self._console.warn(str(LaunchError(outcome.report, outcome.fix)))
+            plan = self._next_plan()
+            self._run.begin(plan, self._stage(plan))
         return outcome
 
-    def _first_plan(self) -> tuple[LaunchPlan, dict[str, str]]:
+    def _first_plan(self) -> tuple[LaunchPlan, dict[str, str | None]]:
         spec, run, cluster = self._spec, self._run, self._cluster
-        if os.path.isdir(run.path):
+        if os.path.isdir(run.path) or spec.debug:
             run.claim()
+        if spec.debug:
+            self._console.say(f"the debug log is {run.paths.debug_log}")
         if node := spec.hosts[0].slurm:
             watch = (
                 node.job,
@@ -97,12 +97,7 @@ class _Job:
                 lambda: cluster.request_drain("Slurm's time limit"),
             )
             threading.Thread(target=batchjob.watch_time_limit, args=watch, daemon=True).start()
-        check_spec(spec, run.identity)
-        files = project_files(spec) if spec.sync else {}
-        cluster.connect(hosts_needed(spec), spec.connect_timeout)
-        if spec.sync:
-            sync(cluster, spec, hosts_needed(spec), files, self._console)
-        plan = survey(cluster, spec, run.identity)
+        plan = start.plan_job(cluster, spec, run.identity, sync_console=self._console)
         if stale := stale_script(plan):
             self._console.warn(stale)
         checksums = self._stage(plan)
@@ -110,33 +105,26 @@ class _Job:
             self._with_first_disk = hosts_sharing_disk(cluster, plan)
         return plan, checksums
 
-    def _stage(self, plan: LaunchPlan) -> dict[str, str]:
-        preload(self._cluster, plan)
-        for warning in enforce(preflight(plan), plan.spec.skip_check):
-            self._console.warn(warning)
+    def _stage(self, plan: LaunchPlan) -> dict[str, str | None]:
+        start.check(self._cluster, plan, self._console)
         for line in summary(plan):
             self._console.say(line)
         if plan.spec.verbose:
             self._console.write("\n".join(table(plan)))
         self._run.claim()
-        stage_config(self._cluster, plan)
-        return stage_shards(self._cluster, plan, self._console)
+        return start.stage(self._cluster, plan, self._console)
 
     def _attempt(self, plan: LaunchPlan) -> Outcome:
-        folder = self._run.attempt_folder
-        self._cluster.on_output = output = RankOutput(
-            plan, folder, self._console, self._cluster.post
-        )
+        paths = self._run.paths
+        output = RankOutput(plan, paths, self._console, self._cluster.post)
         attempt = Attempt(self._cluster, plan, self._console, output, self._run.log)
         self._control.follow(attempt)
-        events = attempt.run()
+        outcome = attempt.run()
         self._control.follow(None)
-        outcome = diagnose(plan, events, output.last_words)
         if outcome.rank is not None:
-            outcome = outcome._replace(
-                report=f"{outcome.report}\n  log: {log_path(folder, outcome.rank)}"
-            )
-        self.history.append(restarts.Past(plan, events, outcome))
+            log = paths.rank_log(plan.run.attempt, outcome.rank)
+            outcome = outcome._replace(report=f"{outcome.report}\n  log: {log}")
+        self.history.append(restarts.Past(plan, attempt.events, outcome))
         self._run.end(outcome)
         return outcome
 
@@ -150,36 +138,31 @@ class _Job:
         )
         cluster.pause(time.monotonic() + seconds)
 
-        hosts = tuple(host.spec for host in first.plan.hosts)
-        absent = cluster.try_to_connect(
-            [host for host in hosts if not cluster.has(host.name)], spec.connect_timeout
-        )
-        spec = dataclasses.replace(spec, hosts=hosts)
-        if absent:
-            present = [host.name for host in first.plan.hosts if host.name not in absent]
-            size = sum(len(host.ranks) for host in first.plan.hosts if host.name in present)
-            if not spec.min_ranks or size < spec.min_ranks:
-                floor = (
-                    f"--min-ranks is {spec.min_ranks}"
-                    if spec.min_ranks
-                    else "there is no --min-ranks"
-                )
-                raise HostError.combining(
-                    [
-                        folded(absent, HostError),
-                        HostError(f"{count(size, 'rank')} would be left, and {floor}"),
-                    ]
-                )
-            self._check_reach(present)
-            spec, words = restarts.resized(spec, first, present, size)
-            self._console.say(f"going on without {fold(absent)}: {words}")
+        spec = dataclasses.replace(spec, hosts=tuple(host.spec for host in first.plan.hosts))
         identity = self._run.identity._replace(checkpoints=restarts.checkpoint_folder(self.history))
-        return survey(cluster, spec, identity)
+        return start.plan_job(
+            cluster, spec, identity, go_on_without=lambda absent: self._without(spec, absent)
+        )
+
+    def _without(self, spec: JobSpec, absent: Problems) -> JobSpec:
+        first = self.history[0]
+        present = [host.name for host in first.plan.hosts if host.name not in absent]
+        size = sum(len(host.ranks) for host in first.plan.hosts if host.name in present)
+        if not spec.min_ranks or size < spec.min_ranks:
+            floor = (
+                f"--min-ranks is {spec.min_ranks}" if spec.min_ranks else "there is no --min-ranks"
+            )
+            too_few = HostError(f"{count(size, 'rank')} would be left, and {floor}")
+            raise HostError.combining([folded(absent, HostError), too_few])
+        self._check_reach(present)
+        spec, effect = restarts.resized(spec, first, present, size)
+        self._console.say(f"going on without {fold(absent)}: {effect}")
+        return spec
 
     def _check_reach(self, present: list[str]) -> None:
         """The library keeps a copy on every disk. Other scripts save where their rank 0 runs."""
         if (
-            not any(past.has("checkpointing") for past in self.history)
+            not any(past.has(Checkpointing) for past in self.history)
             and present[0] not in self._with_first_disk
         ):
             raise HostError(

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan, RankPlan
 from hvdlaunch.launcher.plan.placeholders import fill, job_values, rank_values
+from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.spec.arguments import changed, span_of, values_of
 from hvdlaunch.shared.invocation import program_of
 
-PRESET_CONFIG = "shards/preset.yml"
 _INTERPRETERS = ("python", "python3")
 _EXAMPLE = "hvdlaunch/rank/example/digits.py"
 
@@ -42,7 +42,7 @@ def rank_commands(plan: LaunchPlan, host: HostPlan) -> Iterator[tuple[RankPlan, 
 
 def _with_config(words: list[str], flag: str) -> list[str]:
     """Ours comes after the user's files, and before a subcommand that may follow them."""
-    path = "{run_dir}/" + PRESET_CONFIG
+    path = RunPaths("{run_dir}").preset_config
     span, files = span_of(words, flag), config_files(words, flag)
     if span is None:
         return [*words, flag, path]

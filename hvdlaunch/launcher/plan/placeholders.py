@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
 
 from hvdlaunch.errors import UsageError
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan, RankPlan
+from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.shared.text import suggestion
 
@@ -69,6 +69,5 @@ def job_values(plan: LaunchPlan) -> dict[str, str]:
 def rank_values(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[str, str]:
     values = {"rank": str(rank.rank), "local_rank": str(rank.local_rank), "run_dir": host.run_dir}
     for name, path in (plan.spec.data | plan.spec.eval_data).items():
-        folder = f"{host.run_dir}/shards/{name}/rank-{rank.rank}"
-        values["data." + name] = f"{folder}/{posixpath.basename(path)}"
+        values["data." + name] = RunPaths(host.run_dir).shard(name, rank.rank, path)
     return values

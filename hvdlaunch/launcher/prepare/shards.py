@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from hvdlaunch.errors import HostError
 from hvdlaunch.launcher.cluster import transfer
@@ -14,11 +13,18 @@ from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
 from hvdlaunch.launcher.plan.placeholders import rank_values
 from hvdlaunch.launcher.ranges import fold
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.launcher.runs.paths import RunPaths
+from hvdlaunch.shared.protocol.questions import (
+    CompareFiles,
+    ManifestToShard,
+    ShardFile,
+    ShardSummary,
+    WriteShards,
+)
 from hvdlaunch.shared.text import count
 
 
-def stage_shards(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[str, str]:
+def stage_shards(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[str, str | None]:
     """Returns each manifest's checksum."""
     paths = plan.spec.data | plan.spec.eval_data
     if not paths:
@@ -27,36 +33,36 @@ def stage_shards(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[s
     checksums = {}
     for name, path in paths.items():
         report = _agreed(path, {host: own[name] for host, own in reports.items()})
-        checksums[name] = report["sha256"]
-        words = f"{path}: {count(report['rows'], 'row')}, "
+        checksums[name] = report.sha256
+        words = f"{path}: {count(report.rows, 'row')}, "
         if name in plan.spec.data:
-            words += f"{report['most']:,} for each rank"
+            words += f"{report.most:,} for each rank"
         else:
             words += "each on exactly one rank"
-        words += f", balanced by {report['balanced_by']}" if report["balanced_by"] else ""
-        words += f"; {count(report['repeated'], 'row')} repeated" if report["repeated"] else ""
-        console.say("; ".join([words, *report["notes"]]))
+        words += f", balanced by {report.balanced_by}" if report.balanced_by else ""
+        words += f"; {count(report.repeated, 'row')} repeated" if report.repeated else ""
+        console.say("; ".join([words, *report.notes]))
     return checksums
 
 
-def _question(plan: LaunchPlan, host: HostPlan, paths: Mapping[str, str]) -> Message:
+def _question(plan: LaunchPlan, host: HostPlan, paths: Mapping[str, str]) -> WriteShards:
     values = {rank.rank: rank_values(plan, host, rank) for rank in host.ranks}
     manifests = [
-        {
-            "name": name,
-            "path": path,
-            "training": name in plan.spec.data,
-            "shards": [(rank, own["data." + name]) for rank, own in values.items()],
-        }
+        ManifestToShard(
+            name,
+            path,
+            training=name in plan.spec.data,
+            shards=[ShardFile(rank, own["data." + name]) for rank, own in values.items()],
+        )
         for name, path in paths.items()
     ]
-    return {"type": "shard", "size": plan.size, "manifests": manifests}
+    return WriteShards(plan.size, manifests)
 
 
-def _agreed(path: str, reports: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+def _agreed(path: str, reports: Mapping[str, ShardSummary]) -> ShardSummary:
     copies: dict[tuple[int, str], list[str]] = {}
     for host, report in reports.items():
-        copies.setdefault((report["rows"], report["sha256"]), []).append(host)
+        copies.setdefault((report.rows, report.sha256 or ""), []).append(host)
     if len(copies) > 1:
         listing = "".join(
             f"\n  {fold(hosts)}: {count(rows, 'row')}, SHA-256 {digest[:12]}"
@@ -71,12 +77,12 @@ def _agreed(path: str, reports: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
 
 def hosts_sharing_disk(cluster: Cluster, plan: LaunchPlan) -> set[str]:
     """The hosts that see what the first one writes in the run's folder."""
-    first, mark = plan.hosts[0], os.urandom(8)
+    first, path, mark = plan.hosts[0], RunPaths().disk_mark, os.urandom(8)
     transfer.upload(
-        cluster, {first.name: first.run_dir}, [transfer.Upload("shards/mark", 0o600, lambda: mark)]
+        cluster, {first.name: first.run_dir}, [transfer.Upload(path, 0o600, lambda: mark)]
     )
-    question = {"type": "compare", "files": {"shards/mark": hashlib.sha256(mark).hexdigest()}}
+    checksums = {path: hashlib.sha256(mark).hexdigest()}
     differing = cluster.ask(
-        {host.name: {**question, "folder": host.run_dir} for host in plan.hosts}
+        {host.name: CompareFiles(host.run_dir, checksums) for host in plan.hosts}
     )
     return {name for name, paths in differing.items() if not paths}

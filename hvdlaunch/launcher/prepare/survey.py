@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.plan import network
-from hvdlaunch.launcher.plan.build import check_spec, make_plan
+from hvdlaunch.launcher.plan.build import make_plan
 from hvdlaunch.launcher.plan.commands import script_of, uses_job_interpreter
 from hvdlaunch.launcher.plan.devices import choose_devices, hosts_needed
 from hvdlaunch.launcher.plan.model import LaunchPlan, Problem, RunIdentity
@@ -16,17 +16,13 @@ from hvdlaunch.launcher.prepare.trainer import inspect_trainer
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.launcher.transport.bootstrap import workdir_of
 from hvdlaunch.shared.protocol.facts import HostFacts
+from hvdlaunch.shared.protocol.orders import StopGreeting
+from hvdlaunch.shared.protocol.questions import Dial, GatherFacts, Greet, Peer
 
 _FACTS_SECONDS = 60
 _COUNTING_SECONDS = 600
 _DIAL_SECONDS = 4.0
 _LINGER_SECONDS = 0.3
-
-
-def prepare(cluster: Cluster, spec: JobSpec, run: RunIdentity, together: bool = True) -> LaunchPlan:
-    check_spec(spec, run)
-    cluster.connect(hosts_needed(spec), spec.connect_timeout)
-    return survey(cluster, spec, run, together=together)
 
 
 def survey(
@@ -62,21 +58,21 @@ def _gather_facts(
     program = (
         None if uses_job_interpreter(spec.command) or "{" in spec.command[0] else spec.command[0]
     )
-    question = {
-        "type": "facts",
-        "script": script,
-        "needs": needs,
-        "run_dir": run.directory,
-        "program": program,
-        "files": [*spec.data.values(), *spec.eval_data.values(), *filter(None, [script])],
-        "gpus": spec.device != "cpu",
-        "mpi": spec.controller == "mpi",
+    questions = {
+        host.name: GatherFacts(
+            workdir=workdir_of(host),
+            env=host.env,
+            run_dir=run.directory,
+            script=script,
+            program=program,
+            files=[*spec.data.values(), *spec.eval_data.values(), *filter(None, [script])],
+            needs=needs,
+            gpus=spec.device != "cpu",
+            mpi=spec.controller == "mpi",
+        )
+        for host in hosts
     }
-    answers = cluster.ask(
-        {host.name: {**question, "workdir": workdir_of(host), "env": host.env} for host in hosts},
-        _FACTS_SECONDS,
-    )
-    return {name: HostFacts.from_wire(fields) for name, fields in answers.items()}
+    return cluster.ask(questions, _FACTS_SECONDS)
 
 
 def _choose_interfaces(
@@ -90,23 +86,17 @@ def _choose_interfaces(
         return network.choose(offered, {})
     names = list(offered)
     greetings = {name: os.urandom(16).hex() for name in names}
-    ports = cluster.ask(
-        {name: {"type": "greet", "greeting": greetings[name]} for name in names}, _FACTS_SECONDS
-    )
+    ports = cluster.ask({name: Greet(greetings[name]) for name in names}, _FACTS_SECONDS)
     peers = {
-        name: {
-            "name": name,
-            "port": ports[name],
-            "greeting": greetings[name],
-            "addresses": [interface.address for interface in offered[name]],
-        }
+        name: Peer(name, [each.address for each in offered[name]], ports[name], greetings[name])
         for name in names
     }
 
     def dial(linger: float) -> tuple[dict[str, str], list[Problem]]:
-        question = {"type": "dial", "timeout": _DIAL_SECONDS, "linger": linger}
         questions = {
-            name: {**question, "peers": [peers[peer] for peer in network.peers_of(names, index)]}
+            name: Dial(
+                [peers[peer] for peer in network.peers_of(names, index)], _DIAL_SECONDS, linger
+            )
             for index, name in enumerate(names)
         }
         return network.choose(offered, cluster.ask(questions, _FACTS_SECONDS))
@@ -115,5 +105,5 @@ def _choose_interfaces(
     if problems:
         chosen, problems = dial(_DIAL_SECONDS)  # The address that suits everyone may just be slow.
     for name in names:
-        cluster.send(name, {"type": "stop greeting"})
+        cluster.send(name, StopGreeting())
     return chosen, problems

@@ -6,7 +6,7 @@ import json
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.launcher.transport.bootstrap import workdir_of
 from hvdlaunch.shared.checksums import checksum
+from hvdlaunch.shared.protocol.questions import ReconcileFiles, SyncChanges
 from hvdlaunch.shared.text import count
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 MAX_FILES = 50_000
 _NEVER = (".git", ".hvdlaunch", "__pycache__")
-_LEDGER = ".hvdlaunch/synced.json"
+_RECORD = ".hvdlaunch/synced.json"
 Rules = list[tuple[Path, "GitIgnoreSpec"]]
 
 
@@ -120,31 +121,32 @@ def sync(
     digests = {path: checksum(path) for path in files}
     folders = {host.name: workdir_of(host) for host in hosts}
     aside = f".hvdlaunch/replaced/{time.strftime('%Y%m%d-%H%M%S')}"
-    question = {"type": "reconcile", "files": digests, "ledger": _LEDGER, "aside": aside}
     answers = cluster.ask(
-        {name: {**question, "folder": folder} for name, folder in folders.items()}
+        {name: ReconcileFiles(folder, digests, _RECORD, aside) for name, folder in folders.items()}
     )
-    ledger = json.dumps({"format": 1, "files": digests}).encode()
+    record = json.dumps({"format": 1, "files": digests}).encode()
 
-    def alike(kind: str) -> Iterable[tuple[tuple[str, ...], list[str]]]:
+    def alike(
+        paths_of: Callable[[SyncChanges], Sequence[str]],
+    ) -> Iterable[tuple[tuple[str, ...], list[str]]]:
         groups: dict[tuple[str, ...], list[str]] = {}
         for name, answer in answers.items():
-            if answer[kind]:
-                groups.setdefault(tuple(answer[kind]), []).append(name)
+            if paths_of(answer):
+                groups.setdefault(tuple(paths_of(answer)), []).append(name)
         return groups.items()
 
-    for paths, names in alike("kept"):
+    for paths, names in alike(lambda changes: changes.kept):
         console.say(f"{fold(names)}: keeping {_some(paths)}, changed there and not here")
-    for paths, names in alike("aside"):
+    for paths, names in alike(lambda changes: changes.set_aside):
         console.say(f"{fold(names)}: replacing {_some(paths)}; what was there is now in {aside}")
-    for paths, names in alike("send"):
+    for paths, names in alike(lambda changes: changes.send):
         size = sum(files[path] for path in paths)
         console.say(f"sending {count(len(paths), 'file')} ({size / 1e6:.1f} MB) to {fold(names)}")
         uploads = [
             transfer.Upload(path, os.stat(path).st_mode & 0o777, Path(path).read_bytes)
             for path in paths
         ]
-        uploads.append(transfer.Upload(_LEDGER, 0o600, lambda: ledger))
+        uploads.append(transfer.Upload(_RECORD, 0o600, lambda: record))
         transfer.upload(cluster, {name: folders[name] for name in names}, uploads)
     tops = {path.partition("/")[0] for path in files}
     unsent = [
@@ -152,7 +154,7 @@ def sync(
         for entry in sorted(Path.cwd().iterdir())
         if entry.is_dir() and entry.name not in (*tops, *_NEVER) and entry.name[0] != "."
     ]
-    if unsent and alike("send"):
+    if unsent and alike(lambda changes: changes.send):
         console.say(f"not sending {_some(unsent)}: ignored by git, a link or an environment")
 
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 from hvdlaunch.launcher.cluster import transfer
 from hvdlaunch.launcher.cluster.cluster import Cluster
-from hvdlaunch.launcher.plan.commands import PRESET_CONFIG
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.plan.settings import Settings
+from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.shared import trainerfiles
 from hvdlaunch.shared.protocol.facts import TrainerFacts
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.questions import InspectTrainer
 
-Ask = Callable[[Message], Mapping[str, dict[str, Any]]]
+Ask = Callable[[InspectTrainer], dict[str, TrainerFacts]]
 
 
 def inspect_trainer(spec: JobSpec, ask: Ask | None = None) -> dict[str, TrainerFacts]:
@@ -23,18 +22,17 @@ def inspect_trainer(spec: JobSpec, ask: Ask | None = None) -> dict[str, TrainerF
     if not spec.trainer:
         return {}
 
-    def here(question: Message) -> dict[str, dict[str, Any]]:
+    def here(question: InspectTrainer) -> dict[str, TrainerFacts]:
         return dict.fromkeys((host.name for host in spec.hosts), trainerfiles.inspect(question))
 
     ask = ask or here
     settings = Settings(spec, spec.trainer, {})
     if settings.config_files:  # They say where the other files are.
-        answers = ask({"type": "trainer", "texts": settings.config_files, "rows": []})
-        settings = Settings(spec, spec.trainer, next(iter(answers.values()))["texts"])
+        answers = ask(InspectTrainer(settings.config_files))
+        settings = Settings(spec, spec.trainer, next(iter(answers.values())).texts)
     texts = [*settings.config_files, *(path for path, _ in settings.required_files)]
     texts += [settings.marker] if settings.marker else []
-    answers = ask({"type": "trainer", "texts": texts, "rows": settings.row_files})
-    return {name: TrainerFacts(**fields) for name, fields in answers.items()}
+    return ask(InspectTrainer(texts, settings.row_files))
 
 
 def stage_config(cluster: Cluster, plan: LaunchPlan) -> None:
@@ -43,4 +41,6 @@ def stage_config(cluster: Cluster, plan: LaunchPlan) -> None:
 
         text = yaml.safe_dump(plan.trainer.config).encode()
         folders = {host.name: host.run_dir for host in plan.hosts}
-        transfer.upload(cluster, folders, [transfer.Upload(PRESET_CONFIG, 0o600, lambda: text)])
+        transfer.upload(
+            cluster, folders, [transfer.Upload(RunPaths().preset_config, 0o600, lambda: text)]
+        )

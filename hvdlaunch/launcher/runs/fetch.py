@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,13 +11,14 @@ from typing import Any
 from hvdlaunch.errors import UsageError
 from hvdlaunch.launcher.cluster import transfer
 from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.runs.reader import Run
 from hvdlaunch.launcher.spec.model import HostSpec
 from hvdlaunch.shared.checksums import checksum
+from hvdlaunch.shared.protocol.questions import ListFiles
 from hvdlaunch.shared.text import count
 
 _LOGIN_SECONDS = 12
-_OURS = re.compile(r"shards|control|hosts|lock|run\.json|attempt-\d+")
 
 
 def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
@@ -39,25 +39,21 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
         for name, place in places.items()
     ]
     missing, paths = set(paths), [*paths, *_saved_by(run)]
-    seen: set[tuple[str, str]] = set()
+    seen: set[tuple[str, str | None]] = set()
     with Cluster() as cluster:
         absent = cluster.try_to_connect(hosts, _LOGIN_SECONDS)
         for name, place in places.items():
             if name in absent:
                 say(f"{name} is left out: {absent[name][0]}")
                 continue
-            question = {
-                "type": "list",
-                "folder": place["workdir"],
-                "paths": [place["run_dir"], *paths],
-            }
+            question = ListFiles(place["workdir"], [place["run_dir"], *paths])
             fetched = 0
             for path, digest in cluster.ask({name: question})[name].items():
                 missing -= {each for each in missing if _lies_in(path, each, place["workdir"])}
                 relative = _place_of(path, place)
                 if relative is None:
                     continue
-                target = os.path.join(run.folder, "hosts", name, relative)
+                target = os.path.join(run.paths.fetched_from(name), relative)
                 # What a shared disk shows here already, or another host has given, is not copied.
                 if (relative, digest) not in seen and digest not in map(checksum, (path, target)):
                     os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -66,7 +62,7 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
                     os.replace(target + ".partial", target)
                     fetched += 1
                 seen.add((relative, digest))
-            where = f" to {os.path.join(run.folder, 'hosts', name)}" if fetched else ""
+            where = f" to {run.paths.fetched_from(name)}" if fetched else ""
             say(f"{name}: fetched {count(fetched, 'file')}{where}")
     if missing and not absent:
         raise UsageError(f"no host has a file at {', '.join(sorted(missing))}", "check --path")
@@ -86,7 +82,7 @@ def _place_of(path: str, host: dict[str, Any]) -> str | None:
     file = PurePosixPath(os.path.normpath("/" + path.lstrip("/")))
     if file.is_relative_to(host["run_dir"]):
         inside = file.relative_to(host["run_dir"])
-        return None if _OURS.fullmatch(inside.parts[0]) else str(inside)
+        return None if RunPaths.is_own(str(inside)) else str(inside)
     return str(file.relative_to(host["workdir"] if file.is_relative_to(host["workdir"]) else "/"))
 
 
@@ -94,7 +90,7 @@ def _saved_by(run: Run) -> set[str]:
     """The folders of its checkpoints, and the models that its script saved."""
     paths = set()
     for attempt in range(len(run.record["attempts"])):
-        log = os.path.join(run.folder, f"attempt-{attempt}", "events.jsonl")
+        log = run.paths.events(attempt)
         if os.path.exists(log):
             with open(log, encoding="utf-8") as file:
                 for event in (json.loads(line) for line in file if line.endswith("\n")):

@@ -5,32 +5,29 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from hvdlaunch.launcher.cluster import transfer
 from hvdlaunch.launcher.cluster.cluster import Cluster
-from hvdlaunch.launcher.job.control import control_path
-from hvdlaunch.launcher.job.head import host_from
+from hvdlaunch.launcher.runs.paths import Request, RunPaths
 from hvdlaunch.launcher.runs.reader import Run, find_folder
-from hvdlaunch.launcher.runs.writer import POINTER
+from hvdlaunch.launcher.spec.model import HostSpec
+from hvdlaunch.shared.protocol.questions import ListSizes
 
 _LOGIN_SECONDS = 12
-_REPLACED = re.compile(r"control/(live|stacks)")
-_APPENDED = re.compile(r"attempt-\d+/(plan\.json|events\.jsonl|rank-\d+\.log)")
 
 
 @contextlib.contextmanager
 def open_run(name: str | None) -> Iterator[Run]:
     folder = find_folder(name)
-    if not os.path.exists(os.path.join(folder, POINTER)):
+    if not os.path.exists(RunPaths(folder).head_pointer):
         yield Run(folder)
         return
-    with open(os.path.join(folder, POINTER), encoding="utf-8") as file:
+    with open(RunPaths(folder).head_pointer, encoding="utf-8") as file:
         pointer = json.load(file)
     with Cluster() as cluster:
-        cluster.connect([host_from(pointer["login"])], _LOGIN_SECONDS)
+        cluster.connect([HostSpec.from_json(pointer["login"])], _LOGIN_SECONDS)
         run = _Mirror(folder, cluster, pointer)
         run.refresh()
         yield run
@@ -44,20 +41,18 @@ class _Mirror(Run):
 
     def refresh(self, logs: bool = False) -> None:
         """The record is read first, so that the logs are never older than the state."""
-        self._copy("run.json", replace=True)
-        sizes = self._cluster.ask({self._head: {"type": "sizes", "folder": self._remote}})[
-            self._head
-        ]
+        self._copy(RunPaths().record, replace=True)
+        sizes = self._cluster.ask({self._head: ListSizes(self._remote)})[self._head]
         for name, size in sizes.items():
             path = os.path.join(self.folder, name)
             behind = not os.path.exists(path) or os.path.getsize(path) < size
-            if _REPLACED.fullmatch(name):
+            if RunPaths.is_replaced(name):
                 self._copy(name, replace=True)
-            elif behind and _APPENDED.fullmatch(name) and (logs or not name.endswith(".log")):
+            elif behind and RunPaths.only_grows(name, logs):
                 self._copy(name, replace=False)
 
-    def request(self, what: str) -> None:
-        empty = transfer.Upload(control_path("", what), 0o600, bytes)
+    def request(self, what: Request) -> None:
+        empty = transfer.Upload(RunPaths().request(what), 0o600, bytes)
         transfer.upload(self._cluster, {self._head: self._remote}, [empty])
 
     def _copy(self, name: str, replace: bool) -> None:

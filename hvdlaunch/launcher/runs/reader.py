@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from hvdlaunch.errors import HostError, UsageError
-from hvdlaunch.launcher.attempt.output import log_path
-from hvdlaunch.launcher.job.control import control_path
-from hvdlaunch.launcher.runs.writer import POINTER, RUNS, read_record, registry
+from hvdlaunch.launcher.runs.paths import RUNS, Request, RunPaths, registry
+from hvdlaunch.launcher.runs.writer import read_record
 
 _STALE_SECONDS = 90  # A network file system may show a file's old content for a minute.
 _STACK_SECONDS = 20
@@ -26,7 +25,14 @@ def _read_json(path: str) -> Any:
 
 
 def _is_run(folder: str) -> bool:
-    return any(os.path.exists(os.path.join(folder, name)) for name in ("run.json", POINTER))
+    paths = RunPaths(folder)
+    return os.path.exists(paths.record) or os.path.exists(paths.head_pointer)
+
+
+def _last_start(folder: str) -> float:
+    """Each launcher opens the lock for writing as it starts."""
+    lock = RunPaths(folder).lock
+    return os.path.getmtime(lock if os.path.exists(lock) else folder)
 
 
 def find_folder(name: str | None) -> str:
@@ -36,13 +42,7 @@ def find_folder(name: str | None) -> str:
     for parent in (RUNS, registry()):
         folders = filter(_is_run, map(os.path.realpath, glob.glob(glob.escape(parent) + "/*")))
         if matches := [folder for folder in folders if name in (None, os.path.basename(folder))]:
-            # Each launcher opens the lock for writing as it starts.
-            return max(
-                matches,
-                key=lambda folder: os.path.getmtime(
-                    next(iter(glob.glob(glob.escape(folder) + "/lock")), folder)
-                ),
-            )
+            return max(matches, key=_last_start)
     if name and os.path.isdir(name) and not os.access(name, os.R_OK | os.X_OK):
         raise UsageError(f"{name} belongs to another user")
     raise UsageError(
@@ -54,6 +54,7 @@ def find_folder(name: str | None) -> str:
 class Run:
     def __init__(self, folder: str) -> None:
         self.folder = folder
+        self.paths = RunPaths(folder)
 
     def refresh(self, logs: bool = False) -> None:
         """The folder is the launcher's own, so there is nothing to bring up to date."""
@@ -66,13 +67,13 @@ class Run:
         return record
 
     def plan(self, attempt: int) -> dict[str, Any]:
-        return _read_json(os.path.join(self.folder, f"attempt-{attempt}", "plan.json")) or {
+        return _read_json(self.paths.plan(attempt)) or {
             "ranks": [],
             "hosts": [],
         }
 
     def status(self) -> dict[str, Any]:
-        live = _read_json(control_path(self.folder, "live")) or {}
+        live = _read_json(self.paths.live) or {}
         alive, record = self._has_launcher(live), self.record  # in this order, should it just end
         state = "lost" if record["state"] == "running" and not alive else record["state"]
         attempt = len(record["attempts"]) - 1
@@ -95,7 +96,7 @@ class Run:
     def _has_launcher(self, live: dict[str, Any]) -> bool:
         """The lock tells at once, but only on the launcher's own machine."""
         if live.get("machine", os.uname().nodename) == os.uname().nodename:
-            with contextlib.suppress(OSError), open(os.path.join(self.folder, "lock")) as lock:
+            with contextlib.suppress(OSError), open(self.paths.lock) as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 except BlockingIOError:
@@ -108,14 +109,14 @@ class Run:
         self.refresh()
         return bool(self.status()["state"] == "running")
 
-    def request(self, what: str) -> None:
+    def request(self, what: Request) -> None:
         try:
-            open(control_path(self.folder, what), "w").close()
+            open(self.paths.request(what), "w").close()
         except OSError as error:
             raise HostError(f"cannot reach the run in {self.folder}: {error.strerror}") from None
 
     def stacks(self) -> str:
-        path = control_path(self.folder, "stacks")
+        path = self.paths.stacks
         old = _read_json(path)
         self.request("dump")
         deadline = time.monotonic() + _STACK_SECONDS
@@ -140,7 +141,7 @@ class Run:
             latest = len(self.record["attempts"]) - 1
             for rank in self.plan(attempt)["ranks"]:
                 if only in (None, rank["rank"]):
-                    path = log_path(os.path.join(self.folder, f"attempt-{attempt}"), rank["rank"])
+                    path = self.paths.rank_log(attempt, rank["rank"])
                     for lines in _new_lines(path, places):
                         yield f"[{rank['host']}:{rank['rank']}] ", lines
             if attempt < latest:

@@ -15,22 +15,15 @@ from typing import IO, Any
 from hvdlaunch import __version__
 from hvdlaunch.errors import UsageError
 from hvdlaunch.launcher.attempt.events import Event, Outcome
+from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.masking import masked
 from hvdlaunch.launcher.plan.describe import as_json
 from hvdlaunch.launcher.plan.model import LaunchPlan, RunIdentity
+from hvdlaunch.launcher.runs.paths import RUNS, RunPaths, registry
 from hvdlaunch.launcher.schedulers.slurm import batchjob
 from hvdlaunch.launcher.spec.model import JobSpec
 
 RUN_FORMAT = 1
-POINTER = "head.json"
-"""Present if the launcher is on a head. The rest of the folder is then a copy."""
-RUNS = os.path.join(".hvdlaunch", "runs")
-
-
-def registry() -> str:
-    """A folder of links to this user's runs."""
-    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(home, "hvdlaunch", "runs")
 
 
 def register(folder: str) -> None:
@@ -44,7 +37,7 @@ def register(folder: str) -> None:
 
 
 def read_record(folder: str) -> dict[str, Any] | None:
-    path = os.path.join(folder, "run.json")
+    path = RunPaths(folder).record
     try:
         with open(path, encoding="utf-8") as file:
             record: dict[str, Any] = json.load(file)
@@ -66,7 +59,9 @@ def read_record(folder: str) -> dict[str, Any] | None:
 class RunDirectory:
     """Nothing is written until `begin`, so a plan or a failed check leaves no trace."""
 
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, spec: JobSpec, debug_log: DebugLog | None = None) -> None:
+        """`debug_log` moves into the folder as soon as that is claimed."""
+        self._debug_log = debug_log
         new_id = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
         # A requeued job runs the same command again, and must find the same folder.
         node = spec.hosts[0].slurm
@@ -76,6 +71,7 @@ class RunDirectory:
             RUNS, spec.name or (chain if batch else None) or new_id
         )
         self.path = os.path.expanduser(self._given)
+        self.paths = RunPaths(self.path)
         self._lock: IO[str] | None = None
         self._registered = False
         self._stored = read_record(self.path)
@@ -96,8 +92,8 @@ class RunDirectory:
         )
 
     @property
-    def attempt_folder(self) -> str:
-        return os.path.join(self.path, f"attempt-{len(self._record['attempts']) - 1}")
+    def _attempt(self) -> int:
+        return len(self._record["attempts"]) - 1
 
     def claim(self) -> None:
         """Create the folder, and hold it against other launchers until `close`."""
@@ -105,7 +101,7 @@ class RunDirectory:
             return
         try:
             os.makedirs(self.path, mode=0o700, exist_ok=True)
-            self._lock = open(os.path.join(self.path, "lock"), "w", opener=_privately)  # noqa: SIM115 - held open
+            self._lock = open(self.paths.lock, "w", opener=_privately)  # noqa: SIM115 - held open
         except OSError as error:
             raise UsageError(
                 f"cannot use {self.path} as the run's folder: {error.strerror}",
@@ -122,16 +118,18 @@ class RunDirectory:
                 f"the run in {self.path} is already running",
                 "wait for it, or choose another --name",
             )
+        if self._debug_log:
+            self._debug_log.keep_in(self.paths)
 
     def close(self) -> None:
         if self._lock:
             self._lock.close()
             self._lock = None
 
-    def begin(self, plan: LaunchPlan, checksums: dict[str, str]) -> None:
+    def begin(self, plan: LaunchPlan, checksums: dict[str, str | None]) -> None:
         self.claim()
         with contextlib.suppress(OSError):  # The run is no longer, or not yet, on a head.
-            os.remove(os.path.join(self.path, POINTER))
+            os.remove(self.paths.head_pointer)
         attempt: dict[str, Any] = {
             "started": time.time(),
             "hvdlaunch": __version__,
@@ -157,14 +155,14 @@ class RunDirectory:
             trainer=plan.trainer and plan.trainer.memory,
         )
         with contextlib.suppress(OSError):
-            os.makedirs(self.attempt_folder, mode=0o700, exist_ok=True)
-        save_json(os.path.join(self.attempt_folder, "plan.json"), masked(as_json(plan)))
+            os.makedirs(self.paths.attempt(self._attempt), mode=0o700, exist_ok=True)
+        save_json(self.paths.plan(self._attempt), masked(as_json(plan)))
         self._save_record()
 
     def log(self, event: Event) -> None:
-        path = os.path.join(self.attempt_folder, "events.jsonl")
+        path = self.paths.events(self._attempt)
         with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
-            file.write(json.dumps(event._asdict()) + "\n")
+            file.write(json.dumps(event.as_json()) + "\n")
 
     def end(self, outcome: Outcome) -> None:
         self._record["attempts"][-1].update(outcome._asdict(), ended=time.time())
@@ -175,7 +173,7 @@ class RunDirectory:
         self._save_record()
 
     def _save_record(self) -> None:
-        save_json(os.path.join(self.path, "run.json"), {**self._record, "format": RUN_FORMAT})
+        save_json(self.paths.record, {**self._record, "format": RUN_FORMAT})
 
 
 def _digest(spec: JobSpec) -> str:

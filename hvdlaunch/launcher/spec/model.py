@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hvdlaunch.launcher.spec import clusters, readers, values
 from hvdlaunch.launcher.spec.options import option, options_of
@@ -72,6 +72,11 @@ class HostSpec:
         "Which GPUs of each host: a list such as 4-7, how many, or the free ones.",
         default=GpuChoice(),
     )
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> HostSpec:
+        indices, *rest = fields["gpus"]
+        return cls(**{**fields, "gpus": GpuChoice(indices and tuple(indices), *rest)})
 
     @property
     def is_local(self) -> bool:
@@ -237,6 +242,9 @@ class JobSpec:
     )
     skip_check: dict[str, bool] = option(
         readers.names, "NAME", "Go on although this check fails.", repeatable=True
+    )
+    debug: bool = option(
+        values.switch, None, "Log what the launcher and the agents do.", default=False
     )
     mpi_args: tuple[str, ...] = option(
         readers.command, "LINE", "More options for mpirun.", default=(), hidden=True

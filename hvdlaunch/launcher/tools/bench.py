@@ -8,20 +8,17 @@ from typing import NamedTuple
 
 from hvdlaunch.errors import HostError, LaunchError
 from hvdlaunch.launcher.attempt.attempt import Attempt
-from hvdlaunch.launcher.attempt.diagnosis import diagnose
+from hvdlaunch.launcher.attempt.events import Refused, messages_in
 from hvdlaunch.launcher.attempt.orders import preload
 from hvdlaunch.launcher.attempt.output import RankOutput
-from hvdlaunch.launcher.checks.preflight import enforce, preflight
 from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted
 from hvdlaunch.launcher.console import Console
-from hvdlaunch.launcher.plan.build import check_spec
+from hvdlaunch.launcher.debug import DebugLog
+from hvdlaunch.launcher.job import start
 from hvdlaunch.launcher.plan.devices import hosts_needed
 from hvdlaunch.launcher.plan.model import LaunchPlan, RunIdentity
-from hvdlaunch.launcher.prepare.shards import stage_shards
-from hvdlaunch.launcher.prepare.survey import survey
-from hvdlaunch.launcher.prepare.sync import project_files, sync
-from hvdlaunch.launcher.prepare.trainer import stage_config
 from hvdlaunch.launcher.spec.model import JobSpec
+from hvdlaunch.shared.protocol import reports
 from hvdlaunch.shared.text import count
 
 _RUN = RunIdentity("bench", ".hvdlaunch/bench")
@@ -52,14 +49,9 @@ def bench(spec: JobSpec, seconds: float, console: Console) -> list[Trial]:
             batch_size=spec.batch_size or _SYNTHETIC_BATCH,
             skip_check=spec.skip_check | {"workdir": True},
         )
-    check_spec(spec, _RUN)
-    with Cluster() as cluster:
-        cluster.connect(hosts, spec.connect_timeout)
-        if spec.sync:
-            sync(cluster, spec, hosts, project_files(spec), console)
-        whole = survey(cluster, spec, _RUN, needs_horovod=True)
-        for warning in enforce(preflight(whole), spec.skip_check):
-            console.warn(warning)
+    with Cluster(DebugLog.outside_a_run(spec.debug, console.say)) as cluster:
+        whole = start.plan_job(cluster, spec, _RUN, sync_console=console, needs_horovod=True)
+        start.check(cluster, whole, console)
         first, batch = whole.hosts[0], whole.scaling.batch
         trials = [_measure(cluster, whole, console)]
         for ranks in sorted({len(first.ranks), 1} - {whole.size}, reverse=True):
@@ -71,24 +63,24 @@ def bench(spec: JobSpec, seconds: float, console: Console) -> list[Trial]:
                 accumulate=batch.accumulate,
                 global_batch_size=None,
             )
-            trials.insert(0, _measure(cluster, survey(cluster, smaller, _RUN), console))
+            trials.insert(0, _measure(cluster, start.plan_job(cluster, smaller, _RUN), console))
     return trials
 
 
 def _measure(cluster: Cluster, plan: LaunchPlan, console: Console) -> Trial:
     console.say(f"measuring {count(plan.size, 'rank')} on {count(len(plan.hosts), 'host')}")
     preload(cluster, plan)
-    stage_config(cluster, plan)
-    stage_shards(cluster, plan, console)
-    cluster.on_output = output = RankOutput(plan, None, None)
-    events = Attempt(cluster, plan, console, output, lambda event: None).run()
-    outcome = diagnose(plan, events, output.last_words)
-    rates = [event.detail["updates_per_second"] for event in events if event.kind == "measured"]
+    start.stage(cluster, plan, console)
+    attempt = Attempt(cluster, plan, console, RankOutput(plan, None, None))
+    outcome = attempt.run()
+    rates = [each.updates_per_second for each in messages_in(attempt.events, reports.Measured)]
     if outcome.state == "stopped":
         raise Interrupted(outcome.status - 128 if outcome.status > 128 else 15)
-    before = itertools.takewhile(lambda event: event.kind != "measured", events)
+    before = itertools.takewhile(
+        lambda event: not isinstance(event.what, reports.Measured), attempt.events
+    )
     if outcome.status and (
-        not rates or any(each.kind in ("exception", "refused") for each in before)
+        not rates or any(isinstance(each.what, (reports.Raised, Refused)) for each in before)
     ):
         raise HostError(outcome.report, outcome.fix)
     if not rates:
@@ -100,7 +92,7 @@ def _measure(cluster: Cluster, plan: LaunchPlan, console: Console) -> Trial:
     )
 
 
-def verdict(trials: list[Trial]) -> str | None:
+def advice(trials: list[Trial]) -> str | None:
     """What to do about the figures, where they are bad."""
     local = [trial for trial in trials if trial.hosts == 1][-1]
     if trials[-1].per_second < local.per_second:

@@ -9,32 +9,42 @@ from collections.abc import Iterator
 from hvdlaunch.errors import EXIT_DRAINED, LaunchError
 from hvdlaunch.launcher.checks.finding import Finding
 from hvdlaunch.launcher.checks.preflight import preflight
-from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted
+from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted, Problems
+from hvdlaunch.launcher.debug import DebugLog
+from hvdlaunch.launcher.job import start
 from hvdlaunch.launcher.plan.devices import hosts_needed
 from hvdlaunch.launcher.plan.model import LaunchPlan
-from hvdlaunch.launcher.prepare.survey import survey
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec.model import JobSpec
-from hvdlaunch.launcher.tools.internal_job import NO_RUN, Results, attempt_errand
+from hvdlaunch.launcher.tools.internal_job import NO_RUN, Results, attempt_internal_job
 from hvdlaunch.shared.text import count
 
 _SECONDS = 300
 _PROGRAM = ("python", "-m", "hvdlaunch.rank.tensorflow.examine")
 
 
-def examine(spec: JobSpec) -> list[Finding]:
-    with Cluster() as cluster:
-        hosts = hosts_needed(spec)
-        unreachable = cluster.try_to_connect(hosts, spec.connect_timeout)
-        findings = [
-            Finding(name, "login", "error", reason, fix and fix.replace("HOST", name))
-            for name, (reason, fix) in unreachable.items()
-        ]
-        reached = tuple(host for host in hosts if host.name not in unreachable)
+class _NoHostReached(Exception):
+    pass
+
+
+def examine(spec: JobSpec, log: DebugLog) -> list[Finding]:
+    findings: list[Finding] = []
+
+    def without(unreachable: Problems) -> JobSpec:
+        for name, (reason, fix) in unreachable.items():
+            findings.append(
+                Finding(name, "login", "error", reason, fix and fix.replace("HOST", name))
+            )
+        reached = tuple(host for host in hosts_needed(spec) if host.name not in unreachable)
         if not reached:
+            raise _NoHostReached
+        return dataclasses.replace(spec, hosts=reached, ranks=None)
+
+    with Cluster(log) as cluster:
+        try:
+            plan = start.plan_job(cluster, spec, NO_RUN, go_on_without=without, needs_horovod=True)
+        except _NoHostReached:
             return findings
-        spec = dataclasses.replace(spec, hosts=reached, ranks=None if unreachable else spec.ranks)
-        plan = survey(cluster, spec, NO_RUN, needs_horovod=True)
         findings += preflight(plan)
         findings = [
             each._replace(level="warning") if each.check in spec.skip_check else each
@@ -92,7 +102,7 @@ def _trial(cluster: Cluster, plan: LaunchPlan) -> Iterator[Finding]:
         timer.daemon = True
         timer.start()
         try:
-            outcome, results = attempt_errand(
+            outcome, results = attempt_internal_job(
                 cluster, dataclasses.replace(plan, spec=spec, trainer=None), None
             )
         except Interrupted:

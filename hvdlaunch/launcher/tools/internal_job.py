@@ -6,45 +6,45 @@ import json
 from typing import Any
 
 from hvdlaunch.launcher.attempt.attempt import Attempt
-from hvdlaunch.launcher.attempt.diagnosis import diagnose
 from hvdlaunch.launcher.attempt.events import Outcome
 from hvdlaunch.launcher.attempt.output import RankOutput
 from hvdlaunch.launcher.checks.preflight import enforce, preflight
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.job import start
 from hvdlaunch.launcher.plan.model import LaunchPlan, RunIdentity
-from hvdlaunch.launcher.prepare.survey import prepare
 from hvdlaunch.launcher.spec.model import JobSpec
-from hvdlaunch.shared.protocol.wire import Message
+from hvdlaunch.shared.protocol.notices import Dropped, Output
 
 Results = dict[int, list[dict[str, Any]]]
-NO_RUN = RunIdentity("errand", ".")
+NO_RUN = RunIdentity("internal", ".")
 
 
-def run_errand(
+def run_internal_job(
     spec: JobSpec, console: Console | None, together: bool = True
 ) -> tuple[Outcome, Results]:
     """The ranks' other output goes to `console`. Unless `together`, they need no network."""
     with Cluster() as cluster:
-        plan = prepare(cluster, spec, NO_RUN, together)
+        plan = start.plan_job(cluster, spec, NO_RUN, together=together)
         enforce(preflight(plan), ())
-        return attempt_errand(cluster, plan, console)
+        return attempt_internal_job(cluster, plan, console)
 
 
-def attempt_errand(
+def attempt_internal_job(
     cluster: Cluster, plan: LaunchPlan, console: Console | None
 ) -> tuple[Outcome, Results]:
-    output = RankOutput(plan, None, console)
-    results: Results = {rank.rank: [] for rank in plan.ranks}
+    output = _ResultOutput(plan, console)
+    return Attempt(cluster, plan, console or Console(), output).run(), output.results
 
-    def on_output(message: Message) -> None:
-        if message.get("stream") != 1:
-            output(message)
-            return
-        for line in message["blob"].splitlines():
-            if line.startswith(b'{"'):
-                results[message["rank"]].append(json.loads(line))
 
-    cluster.on_output = on_output
-    events = Attempt(cluster, plan, console or Console(), output, lambda event: None).run()
-    return diagnose(plan, events, output.last_words), results
+class _ResultOutput(RankOutput):
+    def __init__(self, plan: LaunchPlan, console: Console | None) -> None:
+        super().__init__(plan, None, console)
+        self.results: Results = {rank.rank: [] for rank in plan.ranks}
+
+    def __call__(self, message: Output | Dropped) -> None:
+        if isinstance(message, Output) and message.stream == 1:
+            lines = message.blob.splitlines()
+            self.results[message.rank] += [json.loads(line) for line in lines if line[:2] == b'{"']
+        else:
+            super().__call__(message)

@@ -15,7 +15,7 @@ from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
-from hvdlaunch.launcher.tools.internal_job import run_errand
+from hvdlaunch.launcher.tools.internal_job import run_internal_job
 
 
 def provision(spec: JobSpec, wishes: Wishes, console: Console) -> list[HostSpec]:
@@ -39,7 +39,7 @@ def provision(spec: JobSpec, wishes: Wishes, console: Console) -> list[HostSpec]
         job = JobSpec(
             tuple(where), command=command, device="cpu", connect_timeout=spec.connect_timeout
         )
-        outcome, results = run_errand(job, console, together=False)
+        outcome, results = run_internal_job(job, console, together=False)
         if outcome.status:
             raise HostError("the set-up failed: " + outcome.report)
         return {host.name: results[rank][-1] for rank, host in enumerate(where)}
@@ -96,7 +96,7 @@ def prove(hosts: Sequence[HostSpec], mpi: bool, console: Console) -> None:
         device="cpu",
         controller=controller,
     )
-    outcome, _ = run_errand(job, None)
+    outcome, _ = run_internal_job(job, None)
     if outcome.status:
         raise HostError(
             "Horovod is installed, but does not work: " + outcome.report,

@@ -9,17 +9,20 @@ from typing import Any, Iterator
 import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
+from hvdlaunch.rank.hook.printing import say
 from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import models
 from hvdlaunch.rank.keras.compat import APPLY
 from hvdlaunch.rank.tensorflow import collectives
-from hvdlaunch.rank.tensorflow.job import JobError, init, say
-from hvdlaunch.rank.training.loop import Loop
+from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.training.errors import JobError
+from hvdlaunch.shared.protocol import reports
 
 
 @functools.lru_cache(maxsize=None)
 def _join() -> None:
-    if channel.has_reported("joining"):
+    if channel.has_reported(reports.Joining):
         raise JobError("the script uses Horovod or hvdlaunch.keras itself", "leave out --auto")
     job = init()
     where = "each on a GPU of its own" if setting("device") == "gpu" else "on CPUs"
@@ -31,7 +34,7 @@ def _join() -> None:
 
     @functools.wraps(original)
     def apply(*arguments: Any, **keywords: Any) -> Any:
-        if not Loop.active:
+        if not state.loops:
             raise JobError(
                 "the script trains outside fit(), where --auto cannot share out the data",
                 "leave out --auto, call hl.distribute(model, optimizer), and loop over "
@@ -69,7 +72,7 @@ def load_model(original: Any, filepath: Any, *arguments: Any, **keywords: Any) -
 @contextlib.contextmanager
 def _as_on_the_first_rank(path: Any) -> Iterator[Any]:
     """Only rank 0 has saved it, perhaps a moment ago, and perhaps on a disk of its own."""
-    if Loop.active or not isinstance(path, (str, os.PathLike)):
+    if state.loops or not isinstance(path, (str, os.PathLike)):
         yield path
         return
     _join()

@@ -67,7 +67,7 @@ def _prepare_tensorflow(tf: Any) -> None:
 
 def _keep_own_gpu(module: Any) -> None:
     """Many scripts choose GPU 0 for themselves, which would put all ranks on it."""
-    original = module.Context._initialize_physical_devices
+    original = module.Context._initialize_physical_devices  # noqa: SLF001
 
     @functools.wraps(original)
     def initialize(*arguments: Any, **keywords: Any) -> Any:
@@ -79,7 +79,7 @@ def _keep_own_gpu(module: Any) -> None:
                 print("hvdlaunch: --auto: " + words, file=sys.stderr)
         return original(*arguments, **keywords)
 
-    module.Context._initialize_physical_devices = initialize
+    module.Context._initialize_physical_devices = initialize  # noqa: SLF001
 
 
 def _refuse_strategies(module: Any) -> None:

@@ -1,59 +1,54 @@
-"""A rank's line to its agent. Outside hvdlaunch there is none, and reports go nowhere."""
+"""A rank's connection to its agent. Outside hvdlaunch there is none, and reports go nowhere."""
 
 import contextlib
 import os
 import socket
-import threading
-from typing import Any, Dict, Optional, Set
+from typing import Optional, Type
 
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.state import state
 from hvdlaunch.shared.protocol import wire
-
-_sockets: Dict[int, Optional[socket.socket]] = {}  # by pid: a forked child must not share one
-_reported: Set[str] = set()
-_sending = threading.RLock()
+from hvdlaunch.shared.protocol.reports import FromRank, KnownError, Raised, Report
 
 
 def _socket() -> Optional[socket.socket]:
     pid = os.getpid()
-    if pid not in _sockets:
-        _sockets[pid] = None
+    if pid not in state.sockets:
+        state.sockets[pid] = None
         if setting("socket"):
-            line = socket.socket(socket.AF_UNIX)
-            line.settimeout(None)
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(None)
             try:
-                line.connect(setting("socket"))
-                _sockets[pid] = line
+                connection.connect(setting("socket"))
+                state.sockets[pid] = connection
             except OSError:
-                line.close()
-    return _sockets[pid]
+                connection.close()
+    return state.sockets[pid]
 
 
-def has_reported(event: str) -> bool:
-    return event in _reported
+def has_reported(kind: Type[Report]) -> bool:
+    return kind in state.reported
 
 
-def report(event: str, **detail: Any) -> None:
-    _reported.add(event)
-    with _sending, contextlib.suppress(OSError):
-        line = _socket()
-        if line:
-            rank = setting("rank", 0, int)
-            line.sendall(wire.encode({"type": event, "rank": rank, "pid": os.getpid(), **detail}))
+def report(what: Report) -> None:
+    state.reported.add(type(what))
+    with state.sending, contextlib.suppress(OSError):
+        connection = _socket()
+        if connection:
+            connection.sendall(wire.encode(FromRank(setting("rank", 0, int), os.getpid(), what)))
 
 
 def report_error(error: LaunchError, text: str) -> None:
-    """An exception whose cause and fix are known."""
+    """Report an exception whose cause and fix are known."""
     collective = getattr(error, "collective", False)
-    known = {"message": error.message, "fix": error.fix, "status": error.status}
-    report("exception", text=text, known={**known, "collective": collective})
+    report(Raised(text, KnownError(error.message, error.fix, error.status, collective)))
 
 
 def drain_requested() -> bool:
-    """A request to drain is all that an agent ever sends. It stays unread, and so stays true."""
-    line = _socket()
+    """`Drain` is all that an agent sends here. It stays unread, and so stays true."""
+    connection = _socket()
     try:
-        return bool(line and line.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK))
+        return bool(connection and connection.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK))
     except OSError:
         return False

@@ -10,6 +10,7 @@ from typing import Any, Callable, List, Tuple
 
 from hvdlaunch.errors import EXIT_DRAINED
 from hvdlaunch.rank.hook import channel
+from hvdlaunch.shared.protocol import reports
 
 _UNTIMED_UPDATES = 3  # They build the graph and tune the kernels.
 _POLL_SECONDS = 0.05
@@ -22,7 +23,7 @@ def start(optimizer: Any, seconds: float) -> None:
     def report() -> None:
         if len(seen) > 1:
             (begin, first), (end, last) = seen[0], seen[-1]
-            channel.report("measured", updates_per_second=(last - first) / (end - begin))
+            channel.report(reports.Measured(updates_per_second=(last - first) / (end - begin)))
 
     def watch() -> None:
         before = count()

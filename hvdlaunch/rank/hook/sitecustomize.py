@@ -22,9 +22,9 @@ class _Tripwire:
             sys.meta_path = others
             import importlib.util
 
-            from hvdlaunch.rank.hook import startup as hook
+            from hvdlaunch.rank.hook import startup
 
-            hook.wake()
+            startup.wake()
             return importlib.util.find_spec(name)  # now through the hook's own finder
         return None
 

@@ -12,10 +12,10 @@ import traceback
 from typing import Any, Iterator, Optional
 
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.rank.auto import install as auto
 from hvdlaunch.rank.hook import channel, meter, watchdog
 from hvdlaunch.rank.hook.imports import after_import
 from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.shared.protocol import reports
 from hvdlaunch.shared.protocol.wire import HOROVOD_THREAD, STACK_SIGNAL_OFFSET
 
 _TRACEBACK_CHARACTERS = 16000
@@ -31,8 +31,8 @@ _OPTIMIZERS = (
     ("keras.optimizers.optimizer_v2.optimizer_v2", "OptimizerV2", "apply_gradients"),
     ("tf_keras.src.optimizers.optimizer", "_BaseOptimizer", "apply_gradients"),
 )
-# Each of Horovod's modules, and the one of `stock` that mends it.
-_REPAIRS = {
+# Each of Horovod's modules, and the one of `horovod_fixes` that patches it.
+_FIXES = {
     "horovod.tensorflow": "core",
     "horovod._keras": "optimizer",
     "horovod.keras.callbacks": "callbacks",
@@ -49,14 +49,14 @@ def wake() -> None:
     after_import("horovod.common.basics", _report_joining)
     for module, owner, method in _OPTIMIZERS:
         after_import(module, functools.partial(_report_training, owner, method))
-    for module, repair in _REPAIRS.items():
-        after_import(module, functools.partial(_mend, repair))
+    for module, fix in _FIXES.items():
+        after_import(module, functools.partial(_patch, fix))
     if setting("auto"):
-        auto.install()
+        importlib.import_module("hvdlaunch.rank.auto.install").install()
 
 
-def _mend(repair: str, module: Any) -> None:
-    importlib.import_module("hvdlaunch.rank.horovod_fixes." + repair).mend(module)
+def _patch(fix: str, module: Any) -> None:
+    importlib.import_module("hvdlaunch.rank.horovod_fixes." + fix).patch(module)
 
 
 def _report_exceptions() -> None:
@@ -65,7 +65,7 @@ def _report_exceptions() -> None:
     def excepthook(kind: Any, error: BaseException, trace: Any) -> None:
         text = "".join(traceback.format_exception(kind, error, trace))[-_TRACEBACK_CHARACTERS:]
         if not isinstance(error, LaunchError):
-            channel.report("exception", text=text)
+            channel.report(reports.Raised(text=text))
             previous(kind, error, trace)
             return
         channel.report_error(error, text)
@@ -80,7 +80,7 @@ def _offer_stacks(joining: bool) -> None:
             path = os.path.join(os.path.dirname(setting("socket")), f"stack-{os.getpid()}")
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             faulthandler.register(signal.SIGRTMIN + STACK_SIGNAL_OFFSET, fd)
-            channel.report("dumper", joining=joining)
+            channel.report(reports.StacksOffered(joining=joining))
 
 
 @contextlib.contextmanager
@@ -108,12 +108,12 @@ def _report_joining(basics: Any) -> None:
 
     @functools.wraps(original)
     def init(*arguments: Any, **keywords: Any) -> Any:
-        channel.report("joining")
+        channel.report(reports.Joining())
         _offer_stacks(joining=True)
         with _naming_new_threads():
             result = original(*arguments, **keywords)
-        channel.report("joined")
-        # Registered after Horovod's own exit hook, it runs before that one fells the other ranks.
+        channel.report(reports.Joined())
+        # This runs before Horovod's own exit hook, which makes the other ranks fail.
         atexit.register(_report_leaving, os.getpid())
         return result
 
@@ -122,7 +122,7 @@ def _report_joining(basics: Any) -> None:
 
 def _report_leaving(pid: int) -> None:
     if os.getpid() == pid:
-        channel.report("leaving")
+        channel.report(reports.Leaving())
 
 
 def _report_training(owner: str, method: str, module: Any) -> None:
@@ -137,7 +137,7 @@ def _report_training(owner: str, method: str, module: Any) -> None:
         nonlocal reported
         if not reported:
             reported = True
-            channel.report("training", rate=_rate_of(optimizer))
+            channel.report(reports.Training(rate=_rate_of(optimizer)))
             if setting("bench") and setting("rank") == "0":
                 meter.start(optimizer, setting("bench", kind=float))
         return original(optimizer, *arguments, **keywords)

@@ -9,6 +9,7 @@ from hvdlaunch.errors import LaunchError
 from hvdlaunch.rank.hook import channel, devices
 from hvdlaunch.rank.hook.imports import after_import
 from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.shared.protocol import reports
 
 _COLLECTIVES = (
     "allreduce",
@@ -41,7 +42,7 @@ def stop(error: LaunchError) -> None:
 def _is_helper() -> bool:
     """A child that loads data may hide the GPUs on purpose, unless it has joined Horovod."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return hidden and os.getpid() != os.getsid(0) and not channel.has_reported("joining")
+    return hidden and os.getpid() != os.getsid(0) and not channel.has_reported(reports.Joining)
 
 
 def _watch_eager_context(module: Any) -> None:

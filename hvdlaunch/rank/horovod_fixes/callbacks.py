@@ -1,4 +1,4 @@
-"""Mend Horovod's Keras callbacks, which use a backend module that Keras 3 no longer has."""
+"""Patch Horovod's Keras callbacks, which use a backend module that Keras 3 no longer has."""
 
 import functools
 import types
@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import KERAS_3, innermost, raw
 
 _BACKEND = types.SimpleNamespace(
@@ -17,7 +18,7 @@ _BACKEND = types.SimpleNamespace(
 def _velocities(optimizer: Any) -> Any:
     """The state of those optimizers that fold the rate into their momentum."""
     if isinstance(optimizer, (tf.keras.optimizers.SGD, tf.keras.optimizers.RMSprop)):
-        found = getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
+        found = compat.momentums(optimizer)
         return [raw(each) for each in found if each is not None]
     return []
 
@@ -40,7 +41,7 @@ def _adjust_learning_rate(callback: Any, epoch: float) -> None:
         callback._correct(tf.constant(new / old))
 
 
-def mend(module: Any) -> None:
+def patch(module: Any) -> None:
     if not KERAS_3:
         return
     module.K = _BACKEND

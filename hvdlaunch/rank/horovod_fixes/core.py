@@ -1,17 +1,16 @@
-"""Mend `horovod.tensorflow`: broadcasts, the gradient tapes and batch normalisation."""
+"""Patch `horovod.tensorflow`: broadcasts, the gradient tapes and batch normalisation."""
 
 import functools
 import inspect
-from typing import Any, Set
+from typing import Any
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.imports import replace_everywhere
+from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.horovod_fixes import elastic
+from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import KERAS_3, raw
-
-reduced_by_a_tape: Set[int] = set()
-"""The ids of the tf.Variables whose gradients a DistributedGradientTape has reduced."""
 
 
 class _CallableList(list):  # type: ignore[type-arg]
@@ -19,12 +18,13 @@ class _CallableList(list):  # type: ignore[type-arg]
         return self
 
 
-def mend(hvd: Any) -> None:
-    elastic.mend(hvd)
+def patch(hvd: Any) -> None:
+    elastic.patch(hvd)
     if not KERAS_3:
         return
     from hvdlaunch.rank.horovod_fixes import batch_norm
 
+    compat.require(compat.HOROVOD_FIXES)
     _restore_keras_2_names()
     _avoid_xla(hvd)
     replace_everywhere("horovod", hvd.broadcast_variables, _broadcast(hvd.broadcast_variables))
@@ -35,8 +35,7 @@ def mend(hvd: Any) -> None:
 def _restore_keras_2_names() -> None:
     """What Horovod, and scripts after its examples, expect of variables and optimizers."""
     optimizers = tf.keras.optimizers
-    tf.keras.Variable.ref = lambda variable: variable._value.ref()
-    tf.keras.Variable._as_graph_element = lambda variable: variable._value._as_graph_element()
+    compat.add_tensorflow_methods_to_variables()
     optimizers.Optimizer.lr = property(lambda optimizer: optimizer.learning_rate)
     for kind in (optimizers.Optimizer, optimizers.LossScaleOptimizer):
         kind.variables = property(
@@ -56,10 +55,7 @@ def _restore_keras_2_names() -> None:
 
 def _avoid_xla(hvd: Any) -> None:
     """Keras turns XLA on by itself wherever there is a GPU, and it cannot run a collective."""
-    original = tf.keras.Model._resolve_auto_jit_compile
-    tf.keras.Model._resolve_auto_jit_compile = lambda model: (
-        not (hvd.is_initialized() and hvd.size() > 1) and original(model)
-    )
+    compat.veto_automatic_xla(lambda: bool(hvd.is_initialized() and hvd.size() > 1))
 
 
 def _broadcast(original: Any) -> Any:
@@ -82,7 +78,9 @@ def _for_tapes(original: Any) -> Any:
 
         def reduce_raw(gradients: Any, sources: Any, *rest: Any) -> Any:
             sources = list(map(raw, sources))
-            reduced_by_a_tape.update(id(each) for each in sources if isinstance(each, tf.Variable))
+            state.reduced_by_a_tape.update(
+                id(each) for each in sources if isinstance(each, tf.Variable)
+            )
             return reduce(gradients, sources, *rest)
 
         return reduce_raw

@@ -21,7 +21,7 @@ def run(function: Any) -> Any:
     return at_fixed_size
 
 
-def mend(hvd: Any) -> None:
+def patch(hvd: Any) -> None:
     replace_everywhere("horovod", hvd.elastic.run, run)
     original = hvd.elastic.TensorFlowState.sync
 

@@ -1,4 +1,4 @@
-"""Mend `horovod._keras`: DistributedOptimizer in all its forms, and load_model.
+"""Patch `horovod._keras`: DistributedOptimizer in all its forms, and load_model.
 
 Keras 3 calls none of the methods in which Horovod reduces. This uses the library's Reducer.
 """
@@ -11,14 +11,15 @@ import horovod.tensorflow as hvd
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.settings import setting
-from hvdlaunch.rank.horovod_fixes.core import reduced_by_a_tape
-from hvdlaunch.rank.keras.compat import KERAS_3, innermost, raw
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras import compat
+from hvdlaunch.rank.keras.compat import KERAS_3, raw
 from hvdlaunch.rank.keras.gradients import Reducer
 from hvdlaunch.rank.tensorflow.exchange import Exchange
-from hvdlaunch.rank.tensorflow.job import ScriptError
+from hvdlaunch.rank.training.errors import ScriptError
 
 
-class _Stock(Exchange):
+class _HorovodExchange(Exchange):
     """Takes the arguments of Horovod's create_distributed_optimizer."""
 
     def __init__(
@@ -72,7 +73,7 @@ class _Stock(Exchange):
 
     def _refuse_second_reduction(self, weights: Sequence[Any]) -> None:
         """Averaging an average is harmless. Summing it, or averaging what was left out, is not."""
-        taped = [id(raw(weight)) in reduced_by_a_tape for weight in weights]
+        taped = [id(raw(weight)) in state.reduced_by_a_tape for weight in weights]
         if any(taped) and (self._sums or not all(taped)):
             raise ScriptError(
                 "gradients from a DistributedGradientTape go to a DistributedOptimizer, which "
@@ -89,15 +90,15 @@ def _times(gradient: Any, factor: float) -> Any:
     return gradient * factor
 
 
-def _exchange_of(optimizer: Any) -> Optional[_Stock]:
-    exchange: Optional[_Stock] = getattr(optimizer, "_horovod", None)
+def _exchange_of(optimizer: Any) -> Optional[_HorovodExchange]:
+    exchange: Optional[_HorovodExchange] = getattr(optimizer, "_horovod", None)
     return exchange
 
 
-def _distribute(optimizer: Any, exchange: _Stock) -> Any:
+def _distribute(optimizer: Any, exchange: _HorovodExchange) -> Any:
     def count_the_pass() -> None:
         """Horovod's optimizer counts passes as iterations, and schedules are written for that."""
-        innermost(optimizer)._iterations.assign_add(1)
+        compat.iterations(optimizer).assign_add(1)
 
     def register_local_var(variable: Any) -> None:
         exchange.local.add(id(raw(variable)))
@@ -114,7 +115,7 @@ def _create(keras: Any, optimizer: Any, **options: Any) -> Any:
             "beside Keras 3",
             "use an optimizer from keras.optimizers, or set TF_USE_LEGACY_KERAS=1",
         )
-    return _distribute(optimizer, _Stock(**options))
+    return _distribute(optimizer, _HorovodExchange(**options))
 
 
 def _load_model(
@@ -171,7 +172,7 @@ def _watch_fit() -> None:
     tf.keras.Model.make_train_function = make_train_function
 
 
-def mend(module: Any) -> None:
+def patch(module: Any) -> None:
     if KERAS_3:
         module.create_distributed_optimizer, module.load_model = _create, _load_model
         _follow_into_loss_scaling()

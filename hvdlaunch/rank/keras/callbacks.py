@@ -7,11 +7,13 @@ from typing import Any, Dict, Iterator, List, Optional, Sequence
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.learning_rate import Rate
 from hvdlaunch.rank.tensorflow import collectives
-from hvdlaunch.rank.tensorflow.job import ScriptError, init
+from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
+from hvdlaunch.rank.training.errors import ScriptError
 
 kinds = tf.keras.callbacks
 _WRITERS = (
@@ -123,9 +125,7 @@ def remember(model: Any, callbacks: Sequence[Any], snapshot: Snapshot) -> None:
 def recall(model: Any, callbacks: Sequence[Any], snapshot: Snapshot) -> None:
     stateful = [each for each in callbacks if isinstance(each, _STATEFUL)]
     for index, (callback, state) in enumerate(zip(stateful, snapshot.state.get("callbacks", []))):
-        if getattr(callback, "monitor_op", True) is None:
-            callback.set_model(model)
-            callback._set_monitor_op()  # Keras 3 does this lazily, and may reset `best` with it.
+        compat.settle_monitor(callback, model)
         for name, value in state.items():
             setattr(callback, name, value)
         if f"best{index}" in snapshot.arrays:

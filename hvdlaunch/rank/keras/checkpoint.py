@@ -1,22 +1,23 @@
 """Checkpoints across hosts: one copy on each disk, and a resume from the newest on any of them."""
 
-import collections
 import contextlib
 import os
 import socket
 import time
-from typing import Counter, List, Optional, Union
+from typing import List, Optional, Union
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
+from hvdlaunch.rank.hook.printing import warn
 from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.tensorflow import collectives
-from hvdlaunch.rank.tensorflow.job import JobError, ScriptError, init, warn
+from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.training import checkpoint_files as files
 from hvdlaunch.rank.training.checkpoint_files import CHECKPOINT_FORMAT, Name, Snapshot
-
-_stages: Counter[str] = collections.Counter()  # how many loops have used each directory
+from hvdlaunch.rank.training.errors import JobError, ScriptError
+from hvdlaunch.shared.protocol import reports
 
 
 class Checkpoint(tf.keras.callbacks.Callback):  # type: ignore[misc]
@@ -60,8 +61,8 @@ class Checkpoint(tf.keras.callbacks.Callback):  # type: ignore[misc]
     def open(self) -> Optional[Snapshot]:
         """Choose the writers, and return the snapshot to resume from, if any."""
         key = os.path.abspath(self.directory)
-        self._stage = _stages[key]
-        _stages[key] += 1
+        self._stage = state.checkpoint_stages[key]
+        state.checkpoint_stages[key] += 1
         self._elect_writers()
         own = files.listing(self.directory) if self._writes else []
         disks = [[Name(*name) for name in names] for names in collectives.gather(own)]
@@ -108,7 +109,7 @@ class Checkpoint(tf.keras.callbacks.Callback):  # type: ignore[misc]
         if "" in results:
             self.last = os.path.join(self.directory, str(name))
             if job.is_chief:
-                channel.report("checkpointed", step=step, path=self.last, drain=drain)
+                channel.report(reports.Checkpointed(step=step, path=self.last, drain=drain))
 
     def _elect_writers(self) -> None:
         """Each rank leaves a mark. On each disk, the lowest rank with a mark there writes."""

@@ -1,19 +1,194 @@
-"""Which Keras this is. It imports nothing of Horovod, so it can be used while that is imported."""
+"""How Keras 2 and Keras 3 differ, and every private name of theirs that hvdlaunch uses.
 
-from typing import Any
+It imports nothing of Horovod, so it can be used while Horovod is being imported.
+"""
+
+import functools
+import inspect
+from typing import Any, Callable, List, NamedTuple, Sequence
 
 import tensorflow as tf
 
-KERAS_3 = hasattr(tf.keras, "Variable")
+from hvdlaunch.errors import HostError
+
+keras = tf.keras
+KERAS_3 = hasattr(keras, "Variable")
 APPLY = "apply" if KERAS_3 else "apply_gradients"
 """The method of an optimizer through which every update passes."""
 
 
+class Private(NamedTuple):
+    owner: str
+    name: str
+    versions: Sequence[int] = (2, 3)
+
+
+LIBRARY = (
+    Private("optimizers.SGD", "_learning_rate"),
+    Private("optimizers.SGD", "_var_key"),
+    Private("optimizers.SGD", "_trainable_variables", (3,)),
+    Private("optimizers.SGD", "_trainable_variables_indices", (3,)),
+    Private("optimizers.SGD", "_index_dict", (2,)),
+    Private("optimizers.SGD", "_built", (2,)),
+    Private("mixed_precision.LossScaleOptimizer", "_loss_scale", (2,)),
+    Private("Model", "_flatten_layers"),
+    Private("Model", "_assert_weights_created", (2,)),
+    Private("Model", "_train_counter", (2,)),
+    Private("callbacks.EarlyStopping", "_set_monitor_op", (3,)),
+)
+HOROVOD_FIXES = (
+    Private("optimizers.SGD", "_iterations"),
+    Private("optimizers.SGD", "_trainable_variables", (3,)),
+    Private("optimizers.RMSprop", "_momentums"),
+    Private("Model", "_resolve_auto_jit_compile", (3,)),
+    Private("Variable", "_value", (3,)),
+    Private("layers.BatchNormalization", "_moments"),
+    Private("layers.BatchNormalization", "_reduction_axes", (3,)),
+)
+
+
+def require(names: Sequence[Private]) -> None:
+    """Raise if this Keras lacks any of these names, rather than fail in the middle of training."""
+    missing = [
+        f"{each.owner}.{each.name}"
+        for each in names
+        if (3 if KERAS_3 else 2) in each.versions and not _has(each)
+    ]
+    if missing:
+        version = getattr(keras, "__version__", f"of TensorFlow {tf.__version__}")
+        raise HostError(
+            f"Keras {version} lacks {', '.join(missing)}, which hvdlaunch needs",
+            "upgrade hvdlaunch, or run `hvdlaunch setup` in a new environment",
+        )
+
+
+def _has(private: Private) -> bool:
+    """Making an instance would start TensorFlow's devices, so look at what its methods name."""
+    owner: Any = functools.reduce(
+        lambda at, name: getattr(at, name, None), private.owner.split("."), keras
+    )
+    if owner is None:
+        return False
+    kinds = [*owner.__mro__, *(owner.__subclasses__() if "LossScale" in private.owner else ())]
+    members = (member for kind in kinds for member in vars(kind).values())
+    codes = (
+        getattr(inspect.unwrap(each), "__code__", None)
+        for each in members
+        if inspect.isfunction(each)
+    )
+    return hasattr(owner, private.name) or any(
+        code and private.name in code.co_names for code in codes
+    )
+
+
 def raw(variable: Any) -> Any:
-    """The tf.Variable behind a Keras one. Anything else is returned as it is."""
-    return variable.value if KERAS_3 and isinstance(variable, tf.keras.Variable) else variable
+    """Return the tf.Variable behind a Keras one, and anything else as it is."""
+    return variable.value if KERAS_3 and isinstance(variable, keras.Variable) else variable
 
 
 def innermost(optimizer: Any) -> Any:
-    """The optimizer inside a LossScaleOptimizer, or else the one that is given."""
+    """Return the optimizer inside a LossScaleOptimizer, or else the one that is given."""
     return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+class _Attachment:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+def attach(owner: Any, value: Any) -> None:
+    """Keep a value for as long as its owner lives, where Keras does not track, save or copy it."""
+    vars(owner)["_hvdlaunch"] = _Attachment(value)
+
+
+def attached(owner: Any) -> Any:
+    attachment = vars(owner).get("_hvdlaunch")
+    return attachment and attachment.value
+
+
+def written_rate(optimizer: Any) -> Any:
+    """Return the variable, schedule or function that holds the learning rate."""
+    return optimizer._learning_rate
+
+
+def set_schedule(optimizer: Any, schedule: Any) -> None:
+    optimizer._learning_rate = schedule
+
+
+def iterations(optimizer: Any) -> Any:
+    """Return the variable that counts the calls to the optimizer."""
+    return innermost(optimizer)._iterations
+
+
+def is_built(optimizer: Any) -> bool:
+    return bool(optimizer.built if KERAS_3 else getattr(optimizer, "_built", False))
+
+
+def built_for(optimizer: Any) -> Any:
+    """Return the weights that a Keras 3 optimizer updates when it is given none."""
+    return optimizer._trainable_variables
+
+
+def places_of(optimizer: Any, among: Sequence[Any]) -> List[int]:
+    """Return which of these weights the optimizer was built for, in its own order."""
+    inner = innermost(optimizer)
+    order = getattr(inner, "_trainable_variables_indices" if KERAS_3 else "_index_dict", {})
+    places = {inner._var_key(weight): place for place, weight in enumerate(among)}
+    return [places[key] for key in sorted(order, key=order.__getitem__) if key in places]
+
+
+def momentums(optimizer: Any) -> Any:
+    return getattr(optimizer, "momentums", None) or getattr(optimizer, "_momentums", [])
+
+
+def loss_scale_state(optimizer: Any) -> List[Any]:
+    """Keras 2's LossScaleOptimizer does not list these among its variables."""
+    if not optimizer.dynamic:
+        return []
+    return [optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter]
+
+
+def all_layers(model: Any) -> List[Any]:
+    return list(model._flatten_layers())
+
+
+def has_weights(model: Any) -> bool:
+    """Keras 2 refuses to list the weights of a model that has none yet."""
+    try:
+        model._assert_weights_created()
+    except ValueError:
+        return False
+    return True
+
+
+def train_counter(model: Any) -> Any:
+    """Return the variable from which Keras 2's TensorBoard reads the step, or None."""
+    return getattr(model, "_train_counter", None)
+
+
+def settle_monitor(callback: Any, model: Any) -> None:
+    """Keras 3 chooses between min and max lazily, and may reset `best` when it does."""
+    if getattr(callback, "monitor_op", True) is None:
+        callback.set_model(model)
+        callback._set_monitor_op()
+
+
+def add_tensorflow_methods_to_variables() -> None:
+    keras.Variable.ref = lambda variable: variable._value.ref()
+    keras.Variable._as_graph_element = lambda variable: variable._value._as_graph_element()
+
+
+def veto_automatic_xla(when: Callable[[], bool]) -> None:
+    original = keras.Model._resolve_auto_jit_compile
+    keras.Model._resolve_auto_jit_compile = lambda model: not when() and original(model)
+
+
+class BatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc,name-defined]
+    """A subclass defines `combine_moments` to change the batch's mean and variance."""
+
+    def _moments(self, inputs: Any, mask: Any) -> Any:
+        mean, variance = super()._moments(inputs, mask)
+        return self.combine_moments(mean, variance, inputs, mask, self._reduction_axes)

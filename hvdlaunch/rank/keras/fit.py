@@ -6,18 +6,22 @@ start in the middle of an epoch, nor let the ranks agree before callbacks see a 
 
 from typing import Any, Callable, Dict, Optional, Sequence
 
+import numpy as np
 import tensorflow as tf
 
+from hvdlaunch.rank.hook.printing import say
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.keras import callbacks as adapt
-from hvdlaunch.rank.keras import step_sync as consensus
+from hvdlaunch.rank.keras import compat, step_sync
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.compat import innermost
 from hvdlaunch.rank.keras.metrics import Totals, examples_in
 from hvdlaunch.rank.keras.training import Training
 from hvdlaunch.rank.tensorflow import collectives, sources
-from hvdlaunch.rank.tensorflow.job import ScriptError, init, say
+from hvdlaunch.rank.tensorflow.feed import ShardFeed
+from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.sharding import Shard, shard
+from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.rank.training.loop import Epoch, Loop
 
 _KERAS_BATCH_SIZE = 32
@@ -70,18 +74,19 @@ def fit(
     given = adapt.flattened(callbacks)
     checkpoint = next((each for each in given if isinstance(each, Checkpoint)), None)
 
-    with Loop(training, data, checkpoint, steps_per_epoch) as loop, adapt.scaled_schedules(
+    feed = ShardFeed(data, training.group, steps_per_epoch)
+    with training.loop_over(feed, checkpoint) as loop, adapt.scaled_schedules(
         given, training.rates[0], epochs
     ):
-        step = _TrainStep(model, loop, data, class_weight, adapt.may_stop_mid_epoch(given))
+        step = _TrainStep(training, loop, data, class_weight, adapt.may_stop_mid_epoch(given))
         if setting("auto"):
-            say(f"--auto: each rank takes {loop.steps:,} batches in an epoch")
+            say(f"--auto: each rank takes {feed.steps:,} batches in an epoch")
         snapshot = loop.resume()
-        watchers = adapt.for_this_rank(
-            model, given, verbose, add_history=True, epochs=epochs, steps=loop.steps
+        listeners = adapt.for_this_rank(
+            model, given, verbose, add_history=True, epochs=epochs, steps=feed.steps
         )
         model.stop_training = False
-        watchers.on_train_begin()
+        listeners.on_train_begin()
         if snapshot:
             adapt.recall(model, given, snapshot)
         loop.extend_snapshot = lambda snapshot: adapt.remember(model, given, snapshot)
@@ -89,11 +94,11 @@ def fit(
         for epoch in loop.epochs(initial_epoch, epochs):
             if not epoch.first_batch:
                 model.reset_metrics()
-            watchers.on_epoch_begin(epoch.number)
-            logs = step.through(epoch, watchers)
+            listeners.on_epoch_begin(epoch.number)
+            logs = step.through(epoch, listeners)
             if validate and _is_due(epoch.number + 1, validation_freq):
-                logs.update({"val_" + name: value for name, value in validate(watchers).items()})
-            watchers.on_epoch_end(epoch.number, logs)
+                logs.update({"val_" + name: value for name, value in validate(listeners).items()})
+            listeners.on_epoch_end(epoch.number, logs)
             loop.stopped = model.stop_training = any(collectives.gather(bool(model.stop_training)))
     if setting("bench"):  # What follows would save a model that was not meant to be trained.
         raise SystemExit(0)
@@ -101,7 +106,7 @@ def fit(
     inner = innermost(model.optimizer)
     if epochs > 0 and getattr(inner, "use_ema", False):
         inner.finalize_variable_values(model.trainable_weights)
-    watchers.on_train_end(logs=logs)
+    listeners.on_train_end(logs=logs)
     return model.history
 
 
@@ -113,10 +118,10 @@ def evaluate(
     callbacks: Any = None,
     return_dict: bool = False,
 ) -> Any:
-    watchers = adapt.for_this_rank(
+    listeners = adapt.for_this_rank(
         model, adapt.flattened(callbacks), verbose, epochs=1, steps=steps or x.evaluation_steps()
     )
-    logs = Evaluation(model, x, steps)(watchers)
+    logs = Evaluation(model, x, steps)(listeners)
     values = list(logs.values())
     return logs if return_dict else values[0] if len(values) == 1 else values
 
@@ -136,22 +141,24 @@ def _compiled(model: Any, step: Callable[..., Any], signature: Sequence[Any]) ->
 class _TrainStep:
     def __init__(
         self,
-        model: Any,
+        training: Training,
         loop: Loop,
         data: Shard,
         class_weight: Optional[Dict[int, float]],
         may_stop: bool,
     ) -> None:
+        model = training.model
         self._model, self._loop, self._may_stop = model, loop, may_stop
         self._names: Sequence[str] = ()
-        counter = getattr(model, "_train_counter", None)  # Keras 2's TensorBoard reads it.
+        counter = compat.train_counter(model)
 
-        def step(batch: Any, wishes: Any, next_batch: Any) -> Any:
+        def step(batch: Any, requests: Any, next_batch: Any) -> Any:
             logs = model.train_step(_weighted(batch, class_weight) if class_weight else batch)
             if counter is not None:
                 counter.assign_add(1)
-            self._names = list(consensus.scalars(logs))
-            return loop.vote(logs, wishes, next_batch)
+            self._names = list(step_sync.scalars(logs))
+            training.reseed(next_batch)
+            return step_sync.sync_step(requests, logs)
 
         signature = [data.element_spec(), tf.TensorSpec([2]), tf.TensorSpec([], tf.int64)]
         self._step = _compiled(model, step, signature)
@@ -160,14 +167,15 @@ class _TrainStep:
         if not model.run_eagerly:
             model.train_tf_function = self._step
 
-    def through(self, epoch: Epoch, watchers: Any) -> Dict[str, Any]:
+    def through(self, epoch: Epoch, listeners: Any) -> Dict[str, Any]:
         loop, totals = self._loop, Totals(self._model)
         for number, batch in enumerate(epoch, epoch.first_batch):
-            watchers.on_train_batch_begin(number)
-            loop.verdict = consensus.read(self._step(batch, *loop.ballot()), self._names)
-            loop.check(loop.verdict)
-            totals.add(loop.verdict.logs, examples_in(batch))
-            watchers.on_train_batch_end(number, dict(loop.verdict.logs))
+            listeners.on_train_batch_begin(number)
+            result = self._step(batch, loop.requests(), np.int64(loop.batch + 1))
+            status = step_sync.read(result, self._names)
+            loop.check(status)
+            totals.add(status.logs, examples_in(batch))
+            listeners.on_train_batch_end(number, dict(status.logs))
             if self._may_stop:
                 loop.stopped = any(collectives.gather(bool(self._model.stop_training)))
                 self._model.stop_training = loop.stopped
@@ -182,23 +190,23 @@ class Evaluation:
         self._batches = data.evaluation_batches().take(-1 if steps is None else steps)
         self._step: Optional[Callable[..., Any]] = None
 
-    def __call__(self, watchers: Any) -> Dict[str, Any]:
+    def __call__(self, listeners: Any) -> Dict[str, Any]:
         model = self._model
         self._step = self._step or _compiled(
             model,
-            lambda batch: consensus.scalars(model.test_step(batch)),
+            lambda batch: step_sync.scalars(model.test_step(batch)),
             [self._batches.element_spec],
         )
         totals = Totals(model)
-        watchers.on_test_begin()
+        listeners.on_test_begin()
         model.reset_metrics()
         for number, batch in enumerate(self._batches):
-            watchers.on_test_batch_begin(number)
+            listeners.on_test_batch_begin(number)
             logs = {name: float(value) for name, value in self._step(batch).items()}
             totals.add(logs, examples_in(batch))
-            watchers.on_test_batch_end(number, logs)
+            listeners.on_test_batch_end(number, logs)
         logs = totals.over_all_ranks()
-        watchers.on_test_end(logs)
+        listeners.on_test_end(logs)
         return logs
 
 

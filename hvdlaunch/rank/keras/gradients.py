@@ -5,18 +5,17 @@ and under loss scaling an overflow on one rank reaches all of them, so all skip 
 set on the instance and not the class, so a saved model names a plain Keras optimizer.
 """
 
-import collections
 import functools
 import itertools
-from typing import Any, Callable, DefaultDict, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import tensorflow as tf
 
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import APPLY, KERAS_3, innermost, raw
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.exchange import Exchange
-
-_numbers: DefaultDict[int, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 class _Group:
@@ -56,9 +55,6 @@ class _Group:
 
 
 class Reducer:
-    _applying = False
-    """One is at work, so another around an inner optimizer gets gradients that are reduced."""
-
     def __init__(
         self,
         optimizer: Any,
@@ -86,7 +82,7 @@ class Reducer:
         if trainable_variables is None and not self._optimizer.built:
             self._original(grads)  # which explains what is wrong
         weights = (
-            self._optimizer._trainable_variables
+            compat.built_for(self._optimizer)
             if trainable_variables is None
             else trainable_variables
         )
@@ -98,14 +94,14 @@ class Reducer:
         return self._optimizer.iterations
 
     def _step(self, gradients: List[Any], weights: List[Any]) -> None:
-        if Reducer._applying:
+        if state.applying:
             self._hand_over(gradients, weights)
         elif gradients:
-            Reducer._applying = True
+            state.applying = True
             try:
                 self._take(gradients, weights)
             finally:
-                Reducer._applying = False
+                state.applying = False
 
     def _hand_over(self, gradients: List[Any], weights: List[Any]) -> None:
         if KERAS_3:
@@ -145,7 +141,8 @@ class Reducer:
                     self._before_first()
                 # Numbered by use, since some ranks may make optimizers that others do not.
                 place = self._exchange.among.process_set_id or 0
-                name = f"optimizer{place}_{next(_numbers[place])}"
+                name = f"optimizer{place}_{state.gradient_groups[place]}"
+                state.gradient_groups[place] += 1
                 self._groups[key] = _Group(
                     name, gradients, weights, self._accumulate, self._exchange.among
                 )
@@ -190,7 +187,7 @@ def build(optimizer: Any, weights: Sequence[Any]) -> None:
             optimizer.build(list(weights))
     elif not KERAS_3:
         inner = innermost(optimizer)
-        if not getattr(inner, "_built", False):
+        if not compat.is_built(inner):
             inner.build(list(weights))
 
 

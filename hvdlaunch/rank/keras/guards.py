@@ -7,18 +7,10 @@ import tensorflow as tf
 
 from hvdlaunch.rank.keras.compat import raw
 from hvdlaunch.rank.tensorflow import collectives
-from hvdlaunch.rank.tensorflow.job import JobError
+from hvdlaunch.rank.training.errors import Drift, NotFinite
 
 # Unlike hardware rounds differently. Ranks that really train apart differ by far more than this.
 _TOLERANCE = 1e-4
-
-
-class NotFinite(JobError):
-    """The loss or the weights have become NaN or infinite."""
-
-
-class Drift(JobError):
-    """The ranks no longer hold the same model."""
 
 
 def not_finite(

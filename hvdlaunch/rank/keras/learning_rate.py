@@ -11,9 +11,12 @@ from typing import Any, Callable, Dict, Iterator, Optional
 import numpy as np
 import tensorflow as tf
 
+from hvdlaunch.rank.hook.printing import say, warn
 from hvdlaunch.rank.hook.settings import given, setting
+from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import innermost, raw
-from hvdlaunch.rank.tensorflow.job import ScriptError, init, say, warn
+from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.shared.rates import SCALINGS, Batch, Scaling, refuse_scaling_twice
 
 Schedule = tf.keras.optimizers.schedules.LearningRateSchedule
@@ -29,7 +32,9 @@ class _Scaled(Schedule):  # type: ignore[misc,valid-type]
         self._gain = gain
         # Under --auto it was written for one GPU's steps, and must end where it did.
         job = init()
-        self._pace = job.size * job.accumulate if setting("auto") and not job.data else 1
+        self._batches_per_update = (
+            job.size * job.accumulate if setting("auto") and not job.data else 1
+        )
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -39,7 +44,9 @@ class _Scaled(Schedule):  # type: ignore[misc,valid-type]
         return getattr(object.__getattribute__(self, "_schedule"), name)
 
     def __call__(self, step: Any) -> Any:
-        rate = tf.convert_to_tensor(self._schedule(step * self._pace), dtype_hint=tf.float32)
+        rate = tf.convert_to_tensor(
+            self._schedule(step * self._batches_per_update), dtype_hint=tf.float32
+        )
         return rate * tf.cast(self._gain, rate.dtype)
 
     def get_config(self) -> Any:
@@ -76,12 +83,12 @@ class Rate:
         self._factor = tf.Variable(1.0, dtype=tf.float64, trainable=False)
         self._variable = None
         self._is_unscaled = False
-        self._own = self._take_over()
+        self.own = self._take_over()
         self.base: float = (
-            self._own * first.base / first._own if first else setting("base_lr", self._own, float)
+            self.own * first.base / first.own if first else setting("base_lr", self.own, float)
         )
         if not first:
-            refuse_scaling_twice(self._own, job.lr, job.size)
+            refuse_scaling_twice(self.own, job.lr, job.size)
         if scaling not in (None, *SCALINGS):
             raise ScriptError(f"unknown scaling {scaling!r}", "use one of: " + ", ".join(SCALINGS))
         planned = job.lr or "lr_scaling" in given()
@@ -98,10 +105,10 @@ class Rate:
 
     def _take_over(self) -> float:
         """Returns the rate that the script gave the optimizer."""
-        written = self._optimizer._learning_rate
+        written = compat.written_rate(self._optimizer)
         if isinstance(written, Schedule):
             own = peak(written)
-            self._optimizer._learning_rate = _Scaled(written, self._gain)
+            compat.set_schedule(self._optimizer, _Scaled(written, self._gain))
         elif callable(written):
             raise ScriptError(
                 "a learning rate that is a plain function cannot be scaled",
@@ -121,17 +128,17 @@ class Rate:
         """The rate of the next update."""
         if self._variable is not None:
             return _tidy(self._variable.numpy())
-        return _tidy(self._optimizer._learning_rate(self._optimizer.iterations))
+        return _tidy(compat.written_rate(self._optimizer)(self._optimizer.iterations))
 
     @property
     def multiplier(self) -> float:
         return float(self._multiplier)
 
     @property
-    def paced(self) -> bool:
+    def knows_epoch(self) -> bool:
         return not self.warmup_epochs or bool(self._increment > 0)
 
-    def pace(self, updates_per_epoch: int, batch_size: Optional[int]) -> None:
+    def set_epoch(self, updates_per_epoch: int, batch_size: Optional[int]) -> None:
         """Learn what only the data can tell."""
         if self.warmup_epochs:
             self._increment.assign(1 / max(1, round(self.warmup_epochs * updates_per_epoch)))
@@ -167,7 +174,7 @@ class Rate:
 
     def _set(self, rate: Any) -> None:
         if self._variable is None:
-            self._gain.assign(rate / self._own)
+            self._gain.assign(rate / self.own)
         else:
             self._variable.assign(tf.cast(rate, self._variable.dtype))
 

@@ -14,25 +14,17 @@ import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.imports import replace_everywhere
-from hvdlaunch.rank.keras import fit
+from hvdlaunch.rank.keras import compat, fit
 from hvdlaunch.rank.keras.training import Choices, Training
-from hvdlaunch.rank.tensorflow.job import ScriptError, init
+from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.sharding import Shard
-
-
-class _Attached:
-    """Holds a model's Training where Keras does not look for state to track, save or copy."""
-
-    def __init__(self, training: Optional[Training] = None) -> None:
-        self.training = training
-
-    def __reduce__(self) -> Any:
-        return type(None), ()
+from hvdlaunch.rank.training.errors import ScriptError
+from hvdlaunch.shared.protocol import reports
 
 
 def training_of(model: Any) -> Optional[Training]:
-    attached: Optional[_Attached] = vars(model).get("_hvdlaunch")
-    return attached.training if attached else None
+    training: Optional[Training] = compat.attached(model)
+    return training
 
 
 def distribute(
@@ -51,6 +43,7 @@ def distribute(
     does not use `shard`.
     """
     init()
+    compat.require(compat.LIBRARY)
     if tf.distribute.has_strategy():
         raise ScriptError(
             "Horovod cannot run inside a tf.distribute strategy", "remove the strategy"
@@ -67,7 +60,7 @@ def distribute(
     training = training_of(model) or Training(
         model, Choices(scaling, warmup_epochs, compression, steps_per_epoch)
     )
-    vars(model)["_hvdlaunch"] = _Attached(training)
+    compat.attach(model, training)
     _adopt(training, found)
     return training
 
@@ -152,7 +145,7 @@ def _save(training: Training, original: Any, *arguments: Any, **keywords: Any) -
 def report_saving(*candidates: Any) -> None:
     """So that `fetch` knows of it. The first argument that is a path is taken for the file."""
     for path in [each for each in candidates if isinstance(each, (str, os.PathLike))][:1]:
-        channel.report("saved", path=os.path.abspath(path))
+        channel.report(reports.Saved(path=os.path.abspath(path)))
 
 
 def _unscaled(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:

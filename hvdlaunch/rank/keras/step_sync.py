@@ -1,7 +1,7 @@
 """The one small collective of every step, by which all ranks learn and decide the same things."""
 
 import hashlib
-from typing import Any, Dict, List, NamedTuple, Sequence
+from typing import Any, Dict, Sequence
 
 import tensorflow as tf
 
@@ -9,20 +9,10 @@ from hvdlaunch.rank.keras import variables
 from hvdlaunch.rank.keras.compat import raw
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.training.step_status import StepStatus
 
 _DRAWS_PER_BATCH = 1 << 10  # how often one layer may draw from its generator in one batch
 _BATCHES_PER_KEY = 1 << 20
-
-
-class Verdict(NamedTuple):
-    drain: bool
-    save: bool
-    not_finite: List[int]
-    """The ranks whose loss is NaN or infinite."""
-    logs: Dict[str, float]
-    """Averaged over the ranks."""
-    waited: float
-    """Seconds between this rank's vote and the last one."""
 
 
 def scalars(logs: Dict[str, Any]) -> Dict[str, Any]:
@@ -38,8 +28,8 @@ def scalars(logs: Dict[str, Any]) -> Dict[str, Any]:
     }
 
 
-def vote(wishes: Any, logs: Dict[str, Any]) -> Any:
-    """Graph code. `wishes` is this rank's [drain, save]. Returns what `read` takes."""
+def sync_step(requests: Any, logs: Dict[str, Any]) -> Any:
+    """Build the collective. `requests` is this rank's [drain, save]. Return what `read` takes."""
     job = init()
     values = {name: tf.cast(value, tf.float32) for name, value in scalars(logs).items()}
     losses = [
@@ -50,23 +40,23 @@ def vote(wishes: Any, logs: Dict[str, Any]) -> Any:
     finite = tf.reduce_all(tf.math.is_finite(tf.stack([0.0, *losses])))
     with tf.device("/cpu:0"):
         blame = tf.one_hot(job.rank, job.size) * tf.cast(~finite, tf.float32)
-        ballot = tf.concat([wishes, blame, tf.stack([0.0, *values.values()])[1:]], 0)
-        with tf.control_dependencies([ballot]):
+        payload = tf.concat([requests, blame, tf.stack([0.0, *values.values()])[1:]], 0)
+        with tf.control_dependencies([payload]):
             arrived = tf.timestamp()
-        result = collectives.mean(ballot, "vote")
+        result = collectives.mean(payload, "sync_step")
         with tf.control_dependencies([result]):
             return tf.concat([[tf.cast(tf.timestamp() - arrived, tf.float32)], result], 0)
 
 
-def read(result: Any, names: Sequence[str]) -> Verdict:
+def read(result: Any, names: Sequence[str]) -> StepStatus:
     size = init().size
     waited, drain, save, *rest = result.numpy().tolist()
     ranks = [rank for rank in range(size) if rest[rank] > 0]
-    return Verdict(drain > 0, save > 0, ranks, dict(zip(names, rest[size:])), waited)
+    return StepStatus(drain > 0, save > 0, ranks, dict(zip(names, rest[size:])), waited)
 
 
 def reseed(model: Any, batch: Any) -> None:
-    """Graph code. Dropout then depends on the seed, the rank and the batch's number alone."""
+    """Make dropout depend on the seed, the rank and the batch's number alone."""
     job = init()
     for index, state in enumerate(map(raw, variables.seed_states(model))):
         digest = hashlib.sha256(f"{job.seed} {job.rank} {index}".encode()).digest()

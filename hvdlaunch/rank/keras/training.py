@@ -1,24 +1,31 @@
 """A model that trains as one across all ranks: its optimizers, and the state that they share."""
 
-import weakref
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
-from hvdlaunch.rank.keras import variables
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras import compat, guards, step_sync, variables
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.compat import innermost
 from hvdlaunch.rank.keras.gradients import Reducer, build
 from hvdlaunch.rank.keras.learning_rate import Rate
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.exchange import Exchange
-from hvdlaunch.rank.tensorflow.job import JobError, ScriptError, init
+from hvdlaunch.rank.tensorflow.feed import ShardFeed
+from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.sharding import Shard
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
+from hvdlaunch.rank.training.errors import JobError, NotFinite, ScriptError
 from hvdlaunch.rank.training.loop import Epoch, Loop
+from hvdlaunch.rank.training.step_status import StepStatus
+from hvdlaunch.shared.protocol import reports
 
-_rates: "weakref.WeakKeyDictionary[Any, Rate]" = weakref.WeakKeyDictionary()
+
+def rate_of(optimizer: Any) -> Any:
+    """Return the optimizer's `Rate`, or None if it is not distributed."""
+    return compat.attached(optimizer)
 
 
 class Choices(NamedTuple):
@@ -45,10 +52,12 @@ class Training:
         self._choices = choices
         self._first_rate: Optional[Rate] = None
         self._loop: Optional[Loop] = None
+        self._checksum: Optional[guards.Checksum] = None
+        self._sync: Any = None
 
     @property
     def rates(self) -> List[Rate]:
-        return [_rates[optimizer] for optimizer in self.optimizers]
+        return [rate_of(optimizer) for optimizer in self.optimizers]
 
     @property
     def learning_rate(self) -> float:
@@ -64,7 +73,7 @@ class Training:
         """
         if not isinstance(data, Shard):
             raise ScriptError("epochs() needs sharded data", "pass it hl.shard(data, batch_size)")
-        self._loop = Loop(self, data, checkpoint)
+        self._loop = self.loop_over(ShardFeed(data, self.group), checkpoint)
         with self._loop as loop:
             loop.resume()
             yield from loop.epochs(0, epochs)
@@ -74,6 +83,43 @@ class Training:
         if self._loop is None:
             raise ScriptError("check() belongs inside `for epoch in training.epochs(...)`")
         self._loop.loss = loss
+
+    def loop_over(self, feed: ShardFeed, checkpoint: Optional[Checkpoint]) -> Loop:
+        self._checksum = self._sync = None  # Other weights may be trainable by now.
+        for rate in self.rates:
+            rate.set_epoch((feed.steps or 0) // self.group, feed.batch_size)
+        return Loop(self, feed, checkpoint)
+
+    def announce(self) -> None:
+        for rate in self.rates:
+            rate.announce()
+
+    def reseed(self, batch: Any) -> None:
+        step_sync.reseed(self.model, tf.cast(batch, tf.int64))
+
+    def sync_step(self, requests: Any, loss: Any, next_batch: Any) -> StepStatus:
+        """Run the step's collective for a loop of the script's own."""
+
+        def sync(requests: Any, loss: Any, next_batch: Any) -> Any:
+            self.reseed(next_batch)
+            return step_sync.sync_step(requests, {"loss": loss})
+
+        self._sync = self._sync or tf.function(sync, autograph=False)
+        total = tf.reduce_sum(tf.cast(loss, tf.float32))
+        result = self._sync(tf.constant(requests), total, tf.constant(next_batch, tf.int64))
+        return step_sync.read(result, ["loss"])
+
+    def on_any_rank(self, condition: bool) -> bool:
+        return any(collectives.gather(bool(condition)))
+
+    def check_weights(self) -> bool:
+        """Raise if the ranks have drifted apart. Return whether all weights are finite."""
+        self._checksum = self._checksum or guards.Checksum(self.model.trainable_weights)
+        return self._checksum.compare(self.step)
+
+    def not_finite(self, what: str, step: int, kept: Optional[str]) -> NotFinite:
+        rate = self.rates[0]
+        return guards.not_finite(what, step, rate.current, rate.scaling.batch.effective, kept)
 
     def adopt(self, optimizers: Sequence[Any]) -> None:
         job = init()
@@ -92,36 +138,35 @@ class Training:
                     "remove gradient_accumulation_steps from the script, or make the two agree",
                 )
             self.group = max(own, job.accumulate)
-            if optimizer not in _rates:
+            if not rate_of(optimizer):
                 self._hook(optimizer, 1 if own > 1 else job.accumulate)
-        channel.report("applied", options=["lr", "accumulate", "warmup_epochs"])
+        channel.report(reports.Applied(options=["lr", "accumulate", "warmup_epochs"]))
         self.synchronise()
 
     def _hook(self, optimizer: Any, accumulate: int) -> None:
         choices = self._choices
         # Compiling again around the same inner optimizer must not scale it again.
         inner = innermost(optimizer)
-        if inner in _rates:
+        if rate_of(inner):
             raise ScriptError(
                 "this optimizer is distributed already, and is now wrapped in another",
                 "call hl.distribute after compile(), and compile with a new optimizer each time",
             )
-        rate = _rates[optimizer] = Rate(
-            optimizer, choices.scaling, choices.warmup_epochs, self._first_rate
-        )
+        rate = Rate(optimizer, choices.scaling, choices.warmup_epochs, self._first_rate)
+        compat.attach(optimizer, rate)
         self._first_rate = self._first_rate or rate
 
         def before_first() -> None:
             """A loop of the script's own has told us nothing so far."""
-            if not rate.paced:
+            if not rate.knows_epoch:
                 steps = choices.steps_per_epoch or (Shard.latest and len(Shard.latest))
                 if not steps:
                     raise ScriptError(
                         "warm-up needs the length of an epoch",
                         "loop over hl.shard(...), or give hl.distribute steps_per_epoch",
                     )
-                rate.pace(-(-steps // self.group), None)
-            if not Loop.active:
+                rate.set_epoch(-(-steps // self.group), None)
+            if not state.loops:
                 self.synchronise()
                 rate.announce()
 
@@ -169,7 +214,7 @@ class Training:
                 "step": self.step,
                 "size": init().size,
                 "rates": [r.state() for r in self.rates],
-                "optimized": [variables.places_of(each, weights) for each in self.optimizers],
+                "optimized": [compat.places_of(each, weights) for each in self.optimizers],
             },
             {
                 "model": values,
@@ -197,6 +242,6 @@ class Training:
         if snapshot.state["size"] == job.size:
             own = [*variables.statistics(self.model), *variables.of_metrics(self.model)]
             variables.write(own, [stacked[job.rank] for stacked in arrays.get("ranks", [])])
-        for rate, state in zip(self.rates, snapshot.state["rates"]):
-            rate.restore(state)
+        for rate, stored in zip(self.rates, snapshot.state["rates"]):
+            rate.restore(stored)
         self.step = snapshot.state["step"]

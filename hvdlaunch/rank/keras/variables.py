@@ -5,9 +5,12 @@ from typing import Any, Iterable, List, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdlaunch.rank.keras.compat import KERAS_3, innermost, raw
+from hvdlaunch.rank.keras import compat
+from hvdlaunch.rank.keras.compat import KERAS_3, raw
 from hvdlaunch.rank.tensorflow import collectives
-from hvdlaunch.rank.tensorflow.job import JobError, init
+from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.training.arrays import pack, unpack
+from hvdlaunch.rank.training.errors import JobError
 
 
 def distinct(variables: Iterable[Any]) -> List[Any]:
@@ -18,37 +21,19 @@ def weights(model: Any) -> List[Any]:
     """Without the state of random generators, which must differ between ranks."""
     if not model.built and not KERAS_3:  # which refuses to list those of an unbuilt model
         return distinct(
-            [*model.trainable_weights, *model.non_trainable_weights] if _has_weights(model) else []
+            [*model.trainable_weights, *model.non_trainable_weights]
+            if compat.has_weights(model)
+            else []
         )
     return distinct(model.weights)
-
-
-def _has_weights(model: Any) -> bool:
-    try:
-        model._assert_weights_created()
-    except ValueError:
-        return False
-    return True
 
 
 def of_optimizer(optimizer: Any) -> List[Any]:
     found = list(optimizer.variables)
     if not KERAS_3 and hasattr(optimizer, "inner_optimizer"):
         found += [*optimizer.inner_optimizer.variables]
-        found += (
-            [optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter]
-            if optimizer.dynamic
-            else []
-        )
+        found += compat.loss_scale_state(optimizer)
     return distinct(found)
-
-
-def places_of(optimizer: Any, among: Sequence[Any]) -> List[int]:
-    """Which of these weights the optimizer was built for, in its own order."""
-    inner = innermost(optimizer)
-    order = getattr(inner, "_trainable_variables_indices" if KERAS_3 else "_index_dict", {})
-    places = {inner._var_key(weight): place for place, weight in enumerate(among)}
-    return [places[key] for key in sorted(order, key=order.__getitem__) if key in places]
 
 
 def of_metrics(model: Any) -> List[Any]:
@@ -59,7 +44,7 @@ def statistics(model: Any) -> List[Any]:
     """Batch normalisation's moving averages, which each rank updates from its own batches."""
     return distinct(
         getattr(layer, name)
-        for layer in model._flatten_layers()
+        for layer in compat.all_layers(model)
         for name in ("moving_mean", "moving_variance")
         if layer.trainable and getattr(layer, name, None) is not None
     )
@@ -99,11 +84,9 @@ def broadcast(variables: Sequence[Any], what: str) -> None:
                 "build the same one everywhere; take sizes such as a vocabulary's from all of "
                 "the data, not from a shard",
             )
-    data = collectives.broadcast_bytes(
-        collectives.pack({"": read(variables)}) if job.is_chief else b""
-    )
+    data = collectives.broadcast_bytes(pack({"": read(variables)}) if job.is_chief else b"")
     if not job.is_chief:
-        write(variables, collectives.unpack(data).get("", []))
+        write(variables, unpack(data).get("", []))
 
 
 def mean_over_ranks(stacked: Any) -> Any:

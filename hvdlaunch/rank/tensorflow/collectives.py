@@ -4,14 +4,15 @@ import contextlib
 import inspect
 import io
 import json
-from typing import Any, Dict, Iterator, List, Sequence
+from typing import Any, Iterator, List, Sequence
 
 import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow as tf
 from horovod.tensorflow import mpi_ops
 
-from hvdlaunch.rank.tensorflow.job import JobError
+from hvdlaunch.rank.training.arrays import pack, unpack
+from hvdlaunch.rank.training.errors import JobError
 
 ALL = hvd.global_process_set
 _CHUNK_BYTES = 64 << 20
@@ -108,28 +109,6 @@ def broadcast_bytes(data: bytes, root: int = 0) -> bytes:
             chunk = hvd.broadcast(tf.constant(whole[start : start + _CHUNK_BYTES]), root)
             chunks.append(chunk.numpy().tobytes())
     return b"".join(chunks)
-
-
-def pack(groups: Dict[str, Sequence[Any]]) -> bytes:
-    """Lists of arrays as an .npz file, with keys such as `model/0`."""
-    file = io.BytesIO()
-    np.savez(
-        file,
-        **{
-            f"{name}/{i}": array
-            for name, arrays in groups.items()
-            for i, array in enumerate(arrays)
-        },
-    )
-    return file.getvalue()
-
-
-def unpack(data: bytes) -> Dict[str, List[Any]]:
-    groups: Dict[str, List[Any]] = {}
-    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-        for key in archive.files:
-            groups.setdefault(key.rpartition("/")[0], []).append(archive[key])
-    return groups
 
 
 def gather_arrays(arrays: Sequence[Any]) -> List[Any]:

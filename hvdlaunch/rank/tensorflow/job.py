@@ -7,21 +7,11 @@ from typing import Any, Dict, NamedTuple, Optional
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
-from hvdlaunch.errors import HostError, LaunchError
 from hvdlaunch.rank.hook import devices
 from hvdlaunch.rank.hook.settings import given, setting
+from hvdlaunch.rank.hook.state import state
 
 _LAUNCHERS = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
-
-
-class JobError(HostError):
-    """A check failed, and every rank raises this at the same point."""
-
-    collective = True
-
-
-class ScriptError(LaunchError):
-    """The script uses the library in a way that cannot train correctly."""
 
 
 class Job(NamedTuple):
@@ -48,16 +38,13 @@ class Job(NamedTuple):
             print(*values, **keywords)
 
 
-_job: Optional[Job] = None
-
-
 def init(seed: Optional[int] = None) -> Job:
     """Start Horovod, pin this rank's GPU and prove that it computes.
 
     `seed`, or --seed in its place, seeds the order of the data, dropout and Keras itself.
     """
-    global _job
-    if _job is None:
+    job: Optional[Job] = state.job
+    if job is None:
         if not hvd.is_initialized():
             if not any(name in os.environ for name in _LAUNCHERS) and hvd.gloo_built():
                 # Alone, there is no reason to start MPI or to listen beyond loopback.
@@ -69,7 +56,7 @@ def init(seed: Optional[int] = None) -> Job:
             hvd.init()
         devices.pin(tf, hvd.local_rank(), required=setting("device") == "gpu")
         names = filter(None, setting("manifests", "").split(","))
-        _job = Job(
+        job = Job(
             rank=hvd.rank(),
             size=hvd.size(),
             local_rank=hvd.local_rank(),
@@ -81,18 +68,11 @@ def init(seed: Optional[int] = None) -> Job:
             accumulate=setting("accumulate", 1, int),
             lr=setting("lr", None, float),
         )
-        seed = _job.seed if "seed" in given() else seed
+        seed = job.seed if "seed" in given() else seed
     elif "seed" in given():
         seed = None
     if seed is not None:
-        _job = _job._replace(seed=seed)
+        job = job._replace(seed=seed)
         tf.keras.utils.set_random_seed(seed)
-    return _job
-
-
-def say(words: str) -> None:
-    init().print("hvdlaunch: " + words, file=sys.stderr, flush=True)
-
-
-def warn(words: str) -> None:
-    init().print("warning: " + words, file=sys.stderr, flush=True)
+    state.job = job
+    return job

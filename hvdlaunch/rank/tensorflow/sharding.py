@@ -8,21 +8,30 @@ from typing import Any, Callable, Iterator, List, Optional, Union
 import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
+from hvdlaunch.rank.hook.printing import say, warn
 from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.tensorflow import collectives, sources
-from hvdlaunch.rank.tensorflow.job import JobError, ScriptError, init, say, warn
+from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.sources import Turn
+from hvdlaunch.rank.training.errors import JobError, ScriptError
 from hvdlaunch.shared.manifests.rows import Manifest
+from hvdlaunch.shared.protocol import reports
 from hvdlaunch.shared.shards import padded_length
 
 Source = Union[sources.Arrays, sources.Stream]
 
 
+class _Latest:
+    def __get__(self, *_: object) -> Any:
+        return state.latest_shard
+
+
 class Shard:
     """Pass it to `fit` or `evaluate`, or iterate over it for one epoch's batches."""
 
-    latest: Optional["Shard"] = None
-    """The last one iterated for training, from which a bare loop's warm-up learns its pace."""
+    latest = _Latest()
+    """The last shard that was iterated for training. A bare loop's warm-up needs its length."""
 
     def __init__(
         self,
@@ -55,7 +64,7 @@ class Shard:
                 "give every host the same data, or pass sharded=True if each rank has its own",
             )
         if self._local and job.data:
-            channel.report("applied", options=[f"data.{name}" for name in _names_of(source)])
+            channel.report(reports.Applied(options=[f"data.{name}" for name in _names_of(source)]))
 
     def __len__(self) -> int:
         """Batches in an epoch on this rank. For training it is the same on every rank."""
@@ -67,7 +76,7 @@ class Shard:
         if self._evaluation:
             return _iterate(self.evaluation_batches())
         self.check_for_training()
-        Shard.latest = self
+        state.latest_shard = self
         self.passes += 1
         return self.batches(self.passes - 1, init().accumulate)
 
@@ -266,5 +275,5 @@ def shard(
     source = sources.Stream(data, count=True) if is_stream else sources.arrays_from(data)
     made = Shard(source, batch_size, load, shuffle, evaluation, sharded)
     if not evaluation:
-        channel.report("applied", options=["batch_size"])
+        channel.report(reports.Applied(options=["batch_size"]))
     return made

@@ -8,7 +8,8 @@ from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 import numpy as np
 import tensorflow as tf
 
-from hvdlaunch.rank.tensorflow.job import ScriptError, say
+from hvdlaunch.rank.hook.printing import say
+from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.shared.manifests.parallel import align
 from hvdlaunch.shared.manifests.rewrite import resolved
 from hvdlaunch.shared.manifests.rows import Manifest

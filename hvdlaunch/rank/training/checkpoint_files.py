@@ -10,7 +10,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 
-from hvdlaunch.rank.tensorflow.collectives import pack, unpack
+from hvdlaunch.rank.training.arrays import pack, unpack
 
 CHECKPOINT_FORMAT = 1
 _STAGES_KEPT = 10

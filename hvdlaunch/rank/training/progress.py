@@ -4,11 +4,12 @@ import time
 from typing import Optional
 
 from hvdlaunch.rank.hook import channel
+from hvdlaunch.shared.protocol import reports
 
 _SECONDS = 1.0
 
 
-class Pace:
+class Progress:
     def __init__(self, examples_per_batch: Optional[int]) -> None:
         """`examples_per_batch` counts all ranks."""
         self._examples = examples_per_batch
@@ -17,7 +18,7 @@ class Pace:
         self._batches = 0
 
     def batch_done(
-        self, step: int, batches_left: int, loss: Optional[float], waited: float
+        self, step: int, batches_left: Optional[int], loss: Optional[float], waited: float
     ) -> None:
         """`waited` is how long this rank waited for the others to reach the same point."""
         now = time.monotonic()
@@ -29,11 +30,12 @@ class Pace:
         if now - self._reported >= _SECONDS:
             seconds_each = (now - self._first) / self._batches
             channel.report(
-                "step",
-                step=step,
-                loss=loss,
-                examples_per_second=self._examples and self._examples / seconds_each,
-                seconds_left=batches_left * seconds_each,
-                waiting=self._waited / (now - self._reported),
+                reports.Step(
+                    step=step,
+                    loss=loss,
+                    examples_per_second=self._examples and self._examples / seconds_each,
+                    seconds_left=None if batches_left is None else batches_left * seconds_each,
+                    waiting=self._waited / (now - self._reported),
+                )
             )
             self._reported, self._waited = now, 0.0

@@ -8,7 +8,7 @@ import re
 from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from hvdlaunch.errors import UsageError
-from hvdlaunch.shared.protocol.wire import to_native
+from hvdlaunch.shared.native import to_native
 
 Column = Union[int, str]
 """An index in a table, or a key in JSON Lines."""

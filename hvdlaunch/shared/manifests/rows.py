@@ -15,7 +15,7 @@ from typing import Any, Iterable, Iterator, Optional, Sequence
 from hvdlaunch.errors import UsageError
 from hvdlaunch.shared.manifests import layout
 from hvdlaunch.shared.manifests.encoding import open_utf8
-from hvdlaunch.shared.protocol.wire import from_native
+from hvdlaunch.shared.native import from_native
 
 _TOTAL = re.compile(rb'"?(grand )?(total|sum):?"?[,;\t]', re.IGNORECASE)
 _SAMPLE_LINES = 200

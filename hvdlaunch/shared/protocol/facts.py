@@ -1,40 +1,39 @@
 """What an agent found on its host. Plans and checks are pure functions of these."""
 
-from __future__ import annotations
+from typing import Any, Mapping, Optional, Sequence
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-# Some desktops compute a little, and MPS serves whoever does.
-_HARMLESS = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote-desktop", "kwin", "nvidia-cuda-mps")
+from hvdlaunch.shared.protocol.record import Record
 
 
-class GpuProcess(NamedTuple):
+class GpuProcess(Record):
     pid: int
     name: str
-    memory_mib: int | None
+    memory_mib: Optional[int]
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(Record):
     index: int
     uuid: str
     name: str = "GPU"
-    memory_mib: int | None = None
-    driver: str | None = None
-    capability: str | None = None
-    processes: tuple[GpuProcess, ...] = ()
-    """Those that compute on it."""
-    near_cpus: tuple[int, ...] = ()
-    """Those of its NUMA node, where that is known."""
+    memory_mib: Optional[int] = None
+    driver: Optional[str] = None
+    capability: Optional[str] = None
+    processes: Sequence[GpuProcess] = ()
+    """The processes that compute on it."""
+    near_cpus: Sequence[int] = ()
+    """The CPUs of its NUMA node, where that is known."""
 
     @property
     def is_mig(self) -> bool:
         return self.uuid.startswith("MIG-")
 
 
-class Interface(NamedTuple):
+class LostGpu(Record):
+    index: int
+    bus: str
+
+
+class Interface(Record):
     name: str
     address: str
     network: str
@@ -42,91 +41,66 @@ class Interface(NamedTuple):
     """In Mb/s, or 0 where the system does not say."""
 
 
-class Package(NamedTuple):
+class Package(Record):
     location: str
-    version: str | None
-    distributions: dict[str, str]
-    shadows: str | None
+    version: Optional[str]
+    distributions: Mapping[str, str]
+    shadows: Optional[str]
     """Where another copy is, later on the path."""
-    build: dict[str, Any]
+    build: Mapping[str, Any]
 
 
-class TrainerFacts(NamedTuple):
-    """The files that a preset asked about, by path. None if one cannot be read."""
+class TrainerFacts(Record):
+    """The files that a preset asked about, by path. A file that cannot be read is None."""
 
-    texts: dict[str, str | None]
-    rows: dict[str, int | None]
+    texts: Mapping[str, Optional[str]]
+    rows: Mapping[str, Optional[int]]
     home: str
 
 
-@dataclass(frozen=True)
-class HostFacts:
+class HostFacts(Record):
     workdir: str = "."
     home: str = "~"
-    workdir_problem: str | None = None
+    workdir_problem: Optional[str] = None
     bundle: str = "<hvdlaunch>"
     """The folder that holds the agent, the hook and the example."""
     python: str = "python3"
     python_version: str = ""
-    packages: dict[str, Package] = field(default_factory=dict)
+    packages: Mapping[str, Package] = {}
 
     nvidia_hardware: bool = False
     has_nvidia_smi: bool = False
-    gpus: tuple[Gpu, ...] = ()
-    lost_gpus: Sequence[tuple[int, str]] = ()
-    """Each one's index and bus address."""
+    gpus: Sequence[Gpu] = ()
+    lost_gpus: Sequence[LostGpu] = ()
     cuda_libraries: Sequence[str] = ()
-    gpu_problem: str | None = None
+    gpu_problem: Optional[str] = None
     """What nvidia-smi complained of."""
-    visible_devices: str | None = None
-    granted_devices: str | None = None
+    visible_devices: Optional[str] = None
+    granted_devices: Optional[str] = None
     """CUDA_VISIBLE_DEVICES as Slurm set it."""
 
-    open_mpi: str | None = None
+    open_mpi: Optional[str] = None
     mpi_has_pmix: bool = False
     slurm_has_pmix: bool = False
 
     network_id: str = ""
-    """Equal on hosts that are really one machine, which share a loopback."""
-    interfaces: tuple[Interface, ...] = ()
-    own_address: str | None = None
-    """What its name resolves to, or "". Looked up only for a Horovod that would bind there."""
+    """It is equal on hosts that are really one machine, and so share a loopback."""
+    interfaces: Sequence[Interface] = ()
+    own_address: Optional[str] = None
+    """What its name resolves to, or "". Only an unpatched Horovod, which binds there, needs it."""
 
     in_container: bool = False
-    shm_bytes: int | None = None
-    disk_bytes: int | None = None
-    descriptors: int | None = None
+    shm_bytes: Optional[int] = None
+    disk_bytes: Optional[int] = None
+    descriptors: Optional[int] = None
     cores: Sequence[Sequence[int]] = ()
     """The CPUs that the job may use, by core."""
 
     program_found: bool = True
-    script_checksum: str | None = None
-    file_sizes: dict[str, int | None] = field(default_factory=dict)
-    """For each file that was asked about. None if it cannot be read."""
+    script_checksum: Optional[str] = None
+    file_sizes: Mapping[str, Optional[int]] = {}
+    """The size of each file that was asked about, or None if it cannot be read."""
     needs: Sequence[str] = ()
     """Which of tensorflow and horovod the job is sure to import."""
-    variables_mentioned: tuple[str, ...] = ()
+    variables_mentioned: Sequence[str] = ()
     """What follows HVDLAUNCH_ anywhere in the script."""
-
-    @classmethod
-    def from_wire(cls, fields: dict[str, Any]) -> HostFacts:
-        nested = {
-            "packages": {name: Package(**found) for name, found in fields["packages"].items()},
-            "gpus": tuple(
-                Gpu(
-                    **{
-                        **gpu,
-                        "processes": _foreign(gpu["processes"]),
-                        "near_cpus": tuple(gpu.get("near_cpus", ())),
-                    }
-                )
-                for gpu in fields["gpus"]
-            ),
-            "interfaces": tuple(Interface(*interface) for interface in fields["interfaces"]),
-        }
-        return cls(**{**fields, **nested})
-
-
-def _foreign(processes: Sequence[Sequence[Any]]) -> tuple[GpuProcess, ...]:
-    found = (GpuProcess(*process) for process in processes)
-    return tuple(each for each in found if not each.name.rpartition("/")[2].startswith(_HARMLESS))

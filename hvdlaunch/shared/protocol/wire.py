@@ -1,16 +1,14 @@
-"""The frames that pass between the launcher, its agents, their keepers and the ranks.
+"""Encode messages as frames, and decode them again.
 
-A frame is one line of JSON with a "type". Bytes travel in its "blob": raw after the line, which
-then gives their "length", or, on links that only carry text, as "base64" inside the line.
-docs/architecture.md lists the messages.
+A frame is one line of JSON. A message's `blob` follows the line as raw bytes, whose number the
+line gives. On links that only carry text, the blob is base64 inside the line.
 """
 
 import base64
 import json
-import os
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Tuple, Type, TypeVar
 
-Message = Dict[str, Any]
+from hvdlaunch.shared.protocol.record import TYPES, Message, Record
 
 MAX_FRAME = 16 << 20
 HEARTBEAT_SECONDS = 2.0
@@ -23,21 +21,44 @@ HOROVOD_THREAD = "horovod-thread"
 STACK_SIGNAL_OFFSET = 7
 """From SIGRTMIN: the signal at which a rank dumps its stacks. No script is likely to use it."""
 
+# The key that holds a record's type. No path and no variable's name can be mistaken for it.
+_TYPE = "\0"
+_Message = TypeVar("_Message", bound=Message)
+
 
 class WireError(Exception):
     """The other end sent something that is not a frame."""
 
 
+def _to_json(record: Record) -> Dict[str, Any]:
+    return {_TYPE: type(record).__name__, **vars(record)}
+
+
+def _from_json(fields: Dict[str, Any]) -> Any:
+    if _TYPE not in fields:
+        return fields
+    kind = TYPES[fields.pop(_TYPE)]
+    return kind(**{name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()})
+
+
+_write_json = json.JSONEncoder(separators=(",", ":"), default=_to_json).encode
+_read_json = json.JSONDecoder(object_hook=_from_json).decode
+
+
 def encode(message: Message, text: bool = False) -> bytes:
-    head = dict(message)
-    blob: Optional[bytes] = head.pop("blob", None)
-    tail = b""
-    if blob is not None and text:
-        head["base64"] = base64.b64encode(blob).decode("ascii")
-    elif blob is not None:
-        head["length"] = len(blob)
-        tail = blob
-    return json.dumps(head, separators=(",", ":")).encode("ascii") + b"\n" + tail
+    fields = _to_json(message)
+    blob: Optional[bytes] = fields.get("blob")
+    if blob is not None:
+        fields["blob"] = base64.b64encode(blob).decode("ascii") if text else len(blob)
+    return _write_json(fields).encode("ascii") + b"\n" + (b"" if text else blob or b"")
+
+
+def decode(frame: bytes, kind: Type[_Message]) -> _Message:
+    """Decode bytes that hold exactly one frame, of this kind."""
+    messages = Decoder().feed(frame)
+    if len(messages) != 1 or not isinstance(messages[0], kind):
+        raise WireError(f"not a {kind.__name__}: {frame[:80]!r}")
+    return messages[0]
 
 
 class Decoder:
@@ -46,22 +67,25 @@ class Decoder:
     def __init__(self) -> None:
         self._buffer = bytearray()
         self._searched = 0
-        self._awaiting_blob: Optional[Message] = None
+        self._awaiting_blob: Optional[Tuple[Message, int]] = None
 
     def feed(self, data: bytes) -> List[Message]:
         self._buffer += data
         messages: List[Message] = []
         while True:
-            message = self._awaiting_blob or self._next_line()
-            if message is None:
-                return messages
-            if "length" in message:
-                if len(self._buffer) < message["length"]:
-                    self._awaiting_blob = message
+            if self._awaiting_blob:
+                message, length = self._awaiting_blob
+                if len(self._buffer) < length:
                     return messages
-                message["blob"] = self._take(message.pop("length"))
                 self._awaiting_blob = None
-            messages.append(message)
+                messages.append(message.replace(blob=self._take(length)))
+            end = self._buffer.find(b"\n", self._searched)
+            if end < 0:
+                self._searched = len(self._buffer)
+                if self._searched > MAX_FRAME:
+                    raise WireError("a frame is too long")
+                return messages
+            messages += self._parse(self._take(end + 1))
 
     def _take(self, count: int) -> bytes:
         taken = bytes(self._buffer[:count])
@@ -69,41 +93,19 @@ class Decoder:
         self._searched = 0
         return taken
 
-    def _next_line(self) -> Optional[Message]:
-        end = self._buffer.find(b"\n", self._searched)
-        if end < 0:
-            self._searched = len(self._buffer)
-            if self._searched > MAX_FRAME:
-                raise WireError("a frame is too long")
-            return None
-        line = self._take(end + 1)
+    def _parse(self, line: bytes) -> List[Message]:
+        """Return the line's message, or nothing if its blob is still to come."""
         try:
-            message: Message = json.loads(line.decode("ascii"))
-            length = message.get("length", 0)
-            if "base64" in message:
-                message["blob"] = base64.b64decode(message.pop("base64"))
-            if (
-                isinstance(message["type"], str)
-                and type(length) is int
-                and 0 <= length <= MAX_FRAME
-            ):
-                return message
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            message = _read_json(line.decode("ascii"))
+            if isinstance(message, Message):
+                blob = vars(message).get("blob")
+                if blob is None:
+                    return [message]
+                if isinstance(blob, str):
+                    return [message.replace(blob=base64.b64decode(blob))]
+                if type(blob) is int and 0 <= blob <= MAX_FRAME:
+                    self._awaiting_blob = message, blob
+                    return []
+        except (ValueError, TypeError, KeyError, RecursionError):
             pass
         raise WireError(f"not a frame: {line[:80]!r}")
-
-
-def to_native(text: str) -> str:
-    """Text from the wire, as this process must spell it for the system to get the same bytes.
-
-    Python 3.6 in the C locale, as in most containers, would otherwise refuse all but ASCII.
-    """
-    return os.fsdecode(text.encode("utf-8", "surrogateescape"))
-
-
-def to_native_env(env: Dict[str, str]) -> Dict[str, str]:
-    return {to_native(name): to_native(value) for name, value in env.items()}
-
-
-def from_native(text: str) -> str:
-    return os.fsencode(text).decode("utf-8", "surrogateescape")

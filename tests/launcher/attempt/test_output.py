@@ -12,6 +12,8 @@ from hvdlaunch.host.ranks.lines import MAX_LINE, Lines
 from hvdlaunch.host.system.outbox import Outbox
 from hvdlaunch.launcher.console import readable
 from hvdlaunch.shared.protocol import wire
+from hvdlaunch.shared.protocol.notices import Dropped, Ended, Output
+from hvdlaunch.shared.protocol.orders import Beat
 from tests.support.launching import job_processes, wait_until
 
 
@@ -51,33 +53,21 @@ def test_output_cannot_steer_the_terminal():
     assert readable(nasty, colour=True) == "\x1b[1mbold \ufffd\x1b[0m\n".encode()
 
 
-@given(st.lists(st.tuples(st.text(), st.none() | st.binary())), st.integers(1, 50), st.booleans())
-def test_frames_survive_any_cutting(contents, step, text):
-    messages = [
-        {"type": "t", "text": words} | ({} if blob is None else {"blob": blob})
-        for words, blob in contents
-    ]
-    data, decoder = b"".join(wire.encode(message, text) for message in messages), wire.Decoder()
-    assert [
-        m for i in range(0, len(data), step) for m in decoder.feed(data[i : i + step])
-    ] == messages
-
-
 def test_a_full_spool_counts_what_it_drops_and_lets_control_pass():
     ours, theirs = os.pipe()
     outbox, decoder, received = Outbox(theirs, capacity=1 << 20), wire.Decoder(), []
     for n in range(500):
-        outbox.spool({"type": "output", "rank": 7, "blob": b"%09d\n" % n * 1000})
-    outbox.spool({"type": "ended"})
-    outbox.send({"type": "beat"})
-    while not received or received[-1]["type"] != "ended":
+        outbox.spool(Output(7, 1, b"%09d\n" % n * 1000))
+    outbox.spool(Ended())
+    outbox.send(Beat())
+    while not received or received[-1] != Ended():
         received += decoder.feed(os.read(ours, 1 << 16))
-    kinds = [message["type"] for message in received]
-    dropped = sum(message.get("lines", 0) for message in received)
-    assert kinds.index("beat") < 12
+    kinds = list(map(type, received))
+    dropped = sum(message.lines for message in received if isinstance(message, Dropped))
+    assert kinds.index(Beat) < 12
     assert dropped > 0
-    assert kinds.count("output") * 1000 + dropped == 500_000
-    assert received[-2]["blob"].startswith(b"000000499")
+    assert kinds.count(Output) * 1000 + dropped == 500_000
+    assert received[-2].blob.startswith(b"000000499")
     os.close(ours)
     os.close(theirs)
 

@@ -13,6 +13,8 @@ from hvdlaunch.launcher.attempt.monitor import Monitor
 from hvdlaunch.launcher.plan.build import make_plan
 from hvdlaunch.launcher.plan.model import RunIdentity
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
+from hvdlaunch.shared.protocol.notices import Pulse
+from hvdlaunch.shared.protocol.reports import Step
 from tests.support.launching import SCRIPTS, job_processes, wait_until
 
 
@@ -129,12 +131,12 @@ def test_a_rank_that_is_persistently_slower_is_named():
     monitor = Monitor(make_plan(JobSpec((HostSpec("a", 3),)), RunIdentity("id", ".")))
     for second in range(15):
         for rank in (1, 2, 0):
-            monitor.on_step({"rank": rank, "waiting": 0.02 if rank == 2 or second < 5 else 0.4})
+            monitor.on_step(rank, Step(second, waiting=0.02 if rank == 2 or second < 5 else 0.4))
         assert monitor.slow_rank == (2 if second == 14 else None)
-    assert monitor.on_pulse({"ranks": []}) == [
+    assert monitor.on_pulse(Pulse([])) == [
         "rank 2 on a is persistently slower, and the others wait for it"
     ]
-    assert monitor.on_pulse({"ranks": []}) == []
+    assert monitor.on_pulse(Pulse([])) == []
 
 
 def test_the_python_api(local):

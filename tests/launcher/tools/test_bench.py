@@ -2,7 +2,7 @@
 
 import json
 
-from hvdlaunch.launcher.tools.bench import Trial, verdict
+from hvdlaunch.launcher.tools.bench import Trial, advice
 from tests.released import assert_extends, released
 
 
@@ -47,5 +47,5 @@ def test_a_job_that_never_trains_is_an_error(local, horovod):
 
 
 def test_good_scaling_needs_no_advice():
-    assert verdict([Trial(1, 1, "", 10), Trial(1, 2, "", 18), Trial(2, 4, "", 19)]) is None
-    assert "slower than one rank" in verdict([Trial(1, 1, "", 10), Trial(1, 2, "", 9)])
+    assert advice([Trial(1, 1, "", 10), Trial(1, 2, "", 18), Trial(2, 4, "", 19)]) is None
+    assert "slower than one rank" in advice([Trial(1, 1, "", 10), Trial(1, 2, "", 9)])

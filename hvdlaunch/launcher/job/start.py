@@ -1,0 +1,62 @@
+"""The steps from a spec to running ranks, which every command that starts a job shares.
+
+In order they are `plan_job`, `check`, `stage`, and then `Attempt.run`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hvdlaunch.errors import HostError
+from hvdlaunch.launcher.attempt.orders import preload
+from hvdlaunch.launcher.checks.preflight import enforce, preflight
+from hvdlaunch.launcher.cluster.cluster import Cluster, Problems, folded
+from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.plan.build import check_spec
+from hvdlaunch.launcher.plan.devices import hosts_needed
+from hvdlaunch.launcher.plan.model import LaunchPlan, RunIdentity
+from hvdlaunch.launcher.prepare.shards import stage_shards
+from hvdlaunch.launcher.prepare.survey import survey
+from hvdlaunch.launcher.prepare.sync import project_files, sync
+from hvdlaunch.launcher.prepare.trainer import stage_config
+from hvdlaunch.launcher.spec.model import JobSpec
+
+
+def plan_job(
+    cluster: Cluster,
+    spec: JobSpec,
+    run: RunIdentity,
+    *,
+    sync_console: Console | None = None,
+    go_on_without: Callable[[Problems], JobSpec] | None = None,
+    together: bool = True,
+    needs_horovod: bool = False,
+) -> LaunchPlan:
+    """Connect to the hosts, and plan from what they have.
+
+    `--sync` happens only with a `sync_console`. If hosts cannot be reached, `go_on_without`
+    returns the job for the others. Unless the ranks work `together`, they need no network.
+    """
+    check_spec(spec, run)
+    files = project_files(spec) if spec.sync and sync_console else None
+    hosts = [host for host in hosts_needed(spec) if not cluster.has(host.name)]
+    if problems := cluster.try_to_connect(hosts, spec.connect_timeout, bool(go_on_without)):
+        if not go_on_without:
+            raise folded(problems, HostError)
+        spec = go_on_without(problems)
+    if sync_console and files is not None:
+        sync(cluster, spec, hosts_needed(spec), files, sync_console)
+    return survey(cluster, spec, run, together, needs_horovod)
+
+
+def check(cluster: Cluster, plan: LaunchPlan, console: Console) -> None:
+    """Raise if a check fails. The hosts begin to import TensorFlow meanwhile."""
+    preload(cluster, plan)
+    for warning in enforce(preflight(plan), plan.spec.skip_check):
+        console.warn(warning)
+
+
+def stage(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[str, str | None]:
+    """Write the files that the ranks will read. Return each manifest's checksum."""
+    stage_config(cluster, plan)
+    return stage_shards(cluster, plan, console)

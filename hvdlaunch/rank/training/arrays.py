@@ -1,0 +1,28 @@
+"""Turn lists of arrays into bytes, and back."""
+
+import io
+from typing import Any, Dict, List, Sequence
+
+import numpy as np
+
+
+def pack(groups: Dict[str, Sequence[Any]]) -> bytes:
+    """Lists of arrays as an .npz file, with keys such as `model/0`."""
+    file = io.BytesIO()
+    np.savez(
+        file,
+        **{
+            f"{name}/{i}": array
+            for name, arrays in groups.items()
+            for i, array in enumerate(arrays)
+        },
+    )
+    return file.getvalue()
+
+
+def unpack(data: bytes) -> Dict[str, List[Any]]:
+    groups: Dict[str, List[Any]] = {}
+    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+        for key in archive.files:
+            groups.setdefault(key.rpartition("/")[0], []).append(archive[key])
+    return groups

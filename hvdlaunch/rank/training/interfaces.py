@@ -1,0 +1,69 @@
+"""What the loop needs from the model, the data and the checkpoints. Only mypy imports this."""
+
+from typing import Any, Dict, Iterator, Optional, Protocol, Tuple
+
+from hvdlaunch.rank.training.checkpoint_files import Snapshot
+from hvdlaunch.rank.training.errors import NotFinite
+from hvdlaunch.rank.training.step_status import StepStatus
+
+
+class Trainee(Protocol):
+    """A model with its optimizers. Every rank calls each method at the same point."""
+
+    step: int
+    group: int
+
+    def synchronise(self) -> None: ...
+
+    def restore(self, snapshot: Snapshot, path: Optional[str]) -> None: ...
+
+    def snapshot(self, state: Dict[str, Any]) -> Snapshot: ...
+
+    def announce(self) -> None: ...
+
+    def reseed(self, batch: int) -> None: ...
+
+    def sync_step(self, requests: Any, loss: Any, next_batch: Any) -> StepStatus: ...
+
+    def on_any_rank(self, condition: bool) -> bool: ...
+
+    def average_statistics(self) -> None: ...
+
+    def check_weights(self) -> bool: ...
+
+    def not_finite(self, what: str, step: int, kept: Optional[str]) -> NotFinite: ...
+
+
+class Feed(Protocol):
+    """This rank's batches, epoch after epoch."""
+
+    position: Dict[str, int]
+    """The `epoch`, and whatever else the feed needs to go on. Checkpoints store it."""
+    steps: Optional[int]
+    """The steps in a whole epoch, if that is known."""
+    examples_per_step: Optional[int]
+
+    def start(self, first_epoch: int) -> None: ...
+
+    def steps_done(self) -> int:
+        """Count the steps of this epoch that came before a resume."""
+
+    def batches(self) -> Iterator[Tuple[Any, bool]]:
+        """Yield the rest of this epoch's batches, each with whether it completes an update."""
+
+    def count_update(self) -> None: ...
+
+    def next_epoch(self) -> None: ...
+
+
+class Checkpoints(Protocol):
+    every: Optional[int]
+    last: Optional[str]
+    superseded: bool
+
+    @property
+    def overdue(self) -> bool: ...
+
+    def open(self) -> Optional[Snapshot]: ...
+
+    def save(self, snapshot: Snapshot, step: int, drain: bool) -> None: ...

@@ -1,0 +1,83 @@
+"""What the launcher tells an agent without waiting for an answer."""
+
+from typing import Mapping, Optional, Sequence
+
+from hvdlaunch.shared.protocol.record import Message, Record
+
+
+class RankLaunch(Record):
+    rank: int
+    command: Sequence[str]
+    env: Mapping[str, str]
+    gpu: Optional[str] = None
+    """The UUID of its GPU."""
+    cpus: Optional[Sequence[int]] = None
+
+
+class HostLaunch(Record):
+    """How to start one host's ranks."""
+
+    ranks: Sequence[RankLaunch]
+    env: Mapping[str, str]
+    defaults: Mapping[str, str]
+    """Variables that yield to the host's own."""
+    unset: Sequence[str]
+    ignored_signals: Sequence[int]
+    pulse_seconds: float
+
+
+class Preload(Message):
+    """Begin to import the libraries that these ranks will need."""
+
+    launch: HostLaunch
+
+
+class Start(Message):
+    launch: HostLaunch
+
+
+class Drain(Message):
+    """Save a checkpoint and stop. The agent passes it on to the ranks that can."""
+
+
+class Abort(Message):
+    """End the ranks without a checkpoint."""
+
+
+class DumpStacks(Message):
+    """The agent answers with `Stacks`."""
+
+
+class StoreValue(Message):
+    """A value from the rendezvous store. `blob` is None if the store has none."""
+
+    scope: str
+    key: str
+    blob: Optional[bytes] = None
+
+
+class StoreDeleted(Message):
+    scope: str
+    key: str
+
+
+class RunMpiHelper(Message):
+    """Start mpirun or orted."""
+
+    command: Sequence[str]
+
+
+class CloseMpiWorld(Message):
+    """End the helpers and the stubs."""
+
+
+class StopGreeting(Message):
+    """Close the port that `Greet` opened."""
+
+
+class StartDebugLog(Message):
+    """Send a `DebugLine` for each thing that the agent does."""
+
+
+class Beat(Message):
+    """A heartbeat. Agents send it too."""

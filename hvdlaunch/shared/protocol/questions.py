@@ -1,0 +1,164 @@
+"""What the launcher asks an agent. Each question names the type of its answer."""
+
+from typing import Any, Generic, Mapping, Optional, Sequence, TypeVar
+
+from hvdlaunch.shared.protocol.facts import HostFacts, TrainerFacts
+from hvdlaunch.shared.protocol.orders import HostLaunch
+from hvdlaunch.shared.protocol.record import Message, Record
+
+Answer = TypeVar("Answer")
+
+
+class Question(Message, Generic[Answer]):
+    """The agent sends back a `Reply` or a `Failure`."""
+
+
+class Reply(Message):
+    answer: Any
+
+
+class Failure(Message):
+    message: str
+    fix: Optional[str]
+    status: int
+    traceback: Optional[str] = None
+    """It is set if the cause is a bug in hvdlaunch."""
+
+
+class GatherFacts(Question[HostFacts]):
+    workdir: str
+    env: Mapping[str, str]
+    run_dir: str
+    script: Optional[str]
+    program: Optional[str]
+    files: Sequence[str]
+    needs: Sequence[str]
+    gpus: bool
+    mpi: bool
+
+
+class InspectTrainer(Question[TrainerFacts]):
+    texts: Sequence[str]
+    rows: Sequence[str] = ()
+
+
+class Greet(Question[int]):
+    """Listen on a port, and send the greeting to every caller. The answer is the port."""
+
+    greeting: str
+
+
+class Peer(Record):
+    name: str
+    addresses: Sequence[str]
+    port: int
+    greeting: str
+
+
+class Dial(Question[Mapping[str, Mapping[str, str]]]):
+    """Call the peers. The answer has "ok" or a reason, by peer and then by address."""
+
+    peers: Sequence[Peer]
+    timeout: float
+    linger: float
+
+
+class ShardFile(Record):
+    rank: int
+    path: str
+
+
+class ManifestToShard(Record):
+    name: str
+    path: str
+    training: bool
+    shards: Sequence[ShardFile]
+
+
+class ShardSummary(Record):
+    sha256: Optional[str]
+    rows: int
+    most: int
+    """The rows in the longest shard."""
+    repeated: int
+    balanced_by: Optional[str]
+    notes: Sequence[str]
+
+
+class WriteShards(Question[Mapping[str, ShardSummary]]):
+    size: int
+    manifests: Sequence[ManifestToShard]
+
+
+class CompareFiles(Question[Mapping[str, Optional[str]]]):
+    """The answer has the files that are missing or differ, with their checksums on the host."""
+
+    folder: str
+    checksums: Mapping[str, Optional[str]]
+
+
+class SyncChanges(Record):
+    send: Sequence[str]
+    kept: Sequence[str]
+    set_aside: Sequence[str]
+
+
+class ReconcileFiles(Question[SyncChanges]):
+    folder: str
+    checksums: Mapping[str, Optional[str]]
+    record: str
+    """The file that lists what was last sent."""
+    aside: str
+    """The folder that gets a copy of each changed file before it is replaced."""
+
+
+class ListFiles(Question[Mapping[str, Optional[str]]]):
+    """The answer has the checksum of every file at or under these paths."""
+
+    folder: str
+    paths: Sequence[str]
+
+
+class ListSizes(Question[Mapping[str, int]]):
+    """The answer has the size of each file one folder deep, by its relative path."""
+
+    folder: str
+
+
+class ReadFile(Question[str]):
+    """The answer is base64."""
+
+    path: str
+    start: int
+    size: int
+
+
+class FilePiece(Record):
+    path: str
+    mode: int
+    size: int
+    first: bool
+    last: bool
+
+
+class WriteFiles(Question[None]):
+    folder: str
+    pieces: Sequence[FilePiece]
+    blob: bytes
+    """The pieces' bytes, one after the other."""
+
+
+class LauncherResult(Record):
+    status: Optional[int]
+    output: str
+
+
+class StartDetachedLauncher(Question[LauncherResult]):
+    arguments: Sequence[str]
+    stdin: str
+
+
+class OpenMpiWorld(Question[str]):
+    """The answer is the path of the script that MPI must run in place of each rank."""
+
+    launch: HostLaunch

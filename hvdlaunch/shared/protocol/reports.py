@@ -1,0 +1,90 @@
+"""What a rank tells its agent. A run's events.jsonl stores most of these."""
+
+from typing import Optional, Sequence
+
+from hvdlaunch.shared.protocol.record import Message, Record
+
+
+class Report(Message):
+    """A report travels inside `FromRank`."""
+
+
+class FromRank(Message):
+    rank: int
+    pid: int
+    report: Report
+
+
+class StacksOffered(Report):
+    """This process will dump its stacks at a signal."""
+
+    joining: bool
+
+
+class Joining(Report):
+    """The process has entered hvd.init()."""
+
+
+class Joined(Report):
+    """hvd.init() has returned."""
+
+
+class Applied(Report):
+    """The library applies these options of the job."""
+
+    options: Sequence[str]
+
+
+class Training(Report):
+    """An optimizer is about to make its first update."""
+
+    rate: Optional[float]
+
+
+class Step(Report):
+    step: int
+    waiting: float
+    """The share of its time that the rank spent waiting for the others."""
+    loss: Optional[float] = None
+    examples_per_second: Optional[float] = None
+    seconds_left: Optional[float] = None
+
+
+class Checkpointing(Report):
+    able: bool
+    """Whether the rank would now answer a drain with a checkpoint."""
+
+
+class Checkpointed(Report):
+    step: int
+    path: str
+    drain: bool
+
+
+class Saved(Report):
+    """The script has saved a model."""
+
+    path: str
+
+
+class Measured(Report):
+    updates_per_second: float
+
+
+class KnownError(Record):
+    message: str
+    fix: Optional[str]
+    status: int
+    collective: bool
+    """Whether every rank raises it at the same point."""
+
+
+class Raised(Report):
+    """The process ends with an exception."""
+
+    text: str
+    known: Optional[KnownError] = None
+
+
+class Leaving(Report):
+    """The process has begun to exit by itself."""

@@ -1,0 +1,20 @@
+"""The rules of the source tree that no linter checks."""
+
+from hvdlaunch.launcher.transport import bundle
+from tests.support.needs import ROOT
+
+
+def test_no_folder_holds_more_than_20_files():
+    for top in ("hvdlaunch", "tests"):
+        for folder in (ROOT / top).glob("**"):
+            files = [path for path in folder.iterdir() if path.is_file()]
+            assert len(files) <= 20 or folder.name == "__pycache__", folder
+
+
+def test_the_bundle_is_all_but_the_launcher():
+    sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("hvdlaunch/**/*.py")}
+    left_out = {path.split("/")[1] for path in sources - bundle.files().keys()}
+    assert left_out == {"launcher", "cli", "api.py", "__main__.py", "rank"}
+    assert [path for path in sources - bundle.files().keys() if "/rank/" in path] == [
+        "hvdlaunch/rank/hook/sitecustomize.py"  # which goes to the bundle's top
+    ]
