@@ -89,12 +89,12 @@ class Console:
             os.isatty(2) and self._writers[1] is err and os.environ.get("TERM", "dumb") != "dumb"
         )
 
-    def show_status(self, words: str) -> None:
+    def show_status(self, text: str) -> None:
         """Keep a line at the bottom of a terminal. Empty words remove it."""
         if self._live:
             # With wrapping off, a narrow terminal cuts the line, so there is one row to erase.
-            styled = f"\x1b[7m {words} \x1b[0m" if self._colour[2] else words
-            self._put(2, b"", status=f"\x1b[?7l{styled}\x1b[?7h".encode() if words else b"")
+            styled = f"\x1b[7m {text} \x1b[0m" if self._colour[2] else text
+            self._put(2, b"", status=f"\x1b[?7l{styled}\x1b[?7h".encode() if text else b"")
 
     def stop_showing_ranks(self) -> None:
         """For a launcher that leaves its terminal."""
@@ -108,14 +108,14 @@ class Console:
             self._status = self._status if status is None else status
             return self._writers[fd].put(fd, erase + data + self._status, always)
 
-    def say(self, words: str) -> None:
-        self.write("hvdlaunch: " + words)
+    def say(self, text: str) -> None:
+        self.write("hvdlaunch: " + text)
 
-    def warn(self, words: str) -> None:
-        self.write("warning: " + words)
+    def warn(self, text: str) -> None:
+        self.write("warning: " + text)
 
-    def write(self, words: str) -> None:
-        self._put(2, printable(words).encode() + b"\n", always=True)
+    def write(self, text: str) -> None:
+        self._put(2, printable(text).encode() + b"\n", always=True)
 
     def rank_output(self, prefix: bytes, fd: int, lines: bytes) -> None:
         if self._shows_ranks and not self._put(

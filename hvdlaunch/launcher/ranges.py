@@ -10,7 +10,7 @@ MAX_HOSTS = 4096
 _LONGEST_NAME = 253
 
 _SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
-_GROUP = re.compile(r"\[([^\[\]]*)\]")
+_BRACKETS = re.compile(r"\[([^\[\]]*)\]")
 _NUMBERED = re.compile(r"(.*?)([0-9]+)([^0-9]*)")
 
 
@@ -26,7 +26,7 @@ def split(text: str) -> list[str]:
 
 def expand(pattern: str) -> list[str]:
     """The names that one pattern stands for, in order and with their padding."""
-    pieces = _GROUP.split(pattern)
+    pieces = _BRACKETS.split(pattern)
     if any("[" in piece or "]" in piece for piece in pieces[::2]):
         raise UsageError(f"unbalanced brackets in {pattern!r}", "write a range as gpu[01-04]")
     choices = []

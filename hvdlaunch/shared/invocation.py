@@ -19,18 +19,18 @@ def is_python(program: str) -> bool:
     return bool(_INTERPRETER.fullmatch(os.path.basename(program)))
 
 
-def take_apart(words: Sequence[str]) -> Invocation:
-    """`words` follow the interpreter's name."""
+def parse_python_arguments(argv: Sequence[str]) -> Invocation:
+    """`argv` follow the interpreter's name."""
     start = 0
-    while start < len(words) and words[start].startswith("-") and words[start] not in ("-m", "-c"):
-        start += 2 if words[start] in ("-W", "-X") else 1
-    end = start + (2 if words[start : start + 1] and words[start] in ("-m", "-c") else 1)
-    return Invocation(list(words[:start]), list(words[start:end]), list(words[end:]))
+    while start < len(argv) and argv[start].startswith("-") and argv[start] not in ("-m", "-c"):
+        start += 2 if argv[start] in ("-W", "-X") else 1
+    end = start + (2 if argv[start : start + 1] and argv[start] in ("-m", "-c") else 1)
+    return Invocation(list(argv[:start]), list(argv[start:end]), list(argv[end:]))
 
 
 def program_of(command: Sequence[str]) -> Optional[str]:
     """The script or module that Python or a shell is given, or else the program itself."""
     if command and (is_python(command[0]) or command[0] in ("bash", "sh")):
-        target = take_apart(command[1:]).target
+        target = parse_python_arguments(command[1:]).target
         return target[-1] if target and target[0] != "-c" else None
     return command[0] if command else None

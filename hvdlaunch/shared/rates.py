@@ -17,7 +17,7 @@ class Batch(NamedTuple):
     def effective(self) -> Optional[int]:
         return self.per_rank * self.accumulate * self.ranks if self.per_rank else None
 
-    def in_words(self) -> str:
+    def describe(self) -> str:
         ranks = "{} rank{}".format(self.ranks, "s" * (self.ranks != 1))
         terms = f"{self.accumulate} accumulated x {ranks}" if self.accumulate > 1 else ranks
         if self.per_rank is None:
@@ -35,7 +35,7 @@ def resolve_batch(
     if per_rank and accumulate:
         if given.effective != effective:
             raise UsageError(
-                f"--global-batch-size is {effective}, but {given.in_words()}",
+                f"--global-batch-size is {effective}, but {given.describe()}",
                 "leave out --accumulate or --batch-size, so that it is derived",
             )
         return given
@@ -71,18 +71,18 @@ class Scaling(NamedTuple):
     def factor(self) -> float:
         return {"linear": self.growth, "sqrt": math.sqrt(self.growth), "none": 1.0}[self.rule]
 
-    def in_words(self, base: float, warmup_epochs: float = 0.0) -> str:
+    def describe(self, base: float, warmup_epochs: float = 0.0) -> str:
         if self.factor == 1:
             return f"learning rate {base:g}, not scaled"
         tuned_for = self.base_batch or self.batch.per_rank
         growth = f"{self.growth:g} times the base batch" + (f" of {tuned_for}" if tuned_for else "")
         rule = "linear" if self.rule == "linear" else "square-root"
-        words = f"learning rate {base * self.factor:g} = {base:g} x {self.factor:g}"
-        words += f" ({rule} scaling for {growth})"
+        text = f"learning rate {base * self.factor:g} = {base:g} x {self.factor:g}"
+        text += f" ({rule} scaling for {growth})"
         if warmup_epochs:
-            words += f", reached from {base:g} over {warmup_epochs:g} epoch"
-            words += "s" * (warmup_epochs != 1)
-        return words
+            text += f", reached from {base:g} over {warmup_epochs:g} epoch"
+            text += "s" * (warmup_epochs != 1)
+        return text
 
 
 def refuse_scaling_twice(seen: float, planned: Optional[float], ranks: int) -> None:

@@ -5,11 +5,11 @@ import os
 from typing import Sequence
 
 
-def set_title(words: Sequence[str]) -> None:
+def set_title(argv: Sequence[str]) -> None:
     """On Linux, and as far as they fit into the command line that the process started with."""
     with contextlib.suppress(OSError, ValueError):
         with open("/proc/self/stat", "rb") as file:
             start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])
-        line = b"\0".join(map(os.fsencode, words))[: end - start - 1].ljust(end - start, b"\0")
+        line = b"\0".join(map(os.fsencode, argv))[: end - start - 1].ljust(end - start, b"\0")
         with open("/proc/self/mem", "r+b", buffering=0) as memory:
             os.pwrite(memory.fileno(), line, start)

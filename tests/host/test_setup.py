@@ -9,7 +9,7 @@ import pytest
 
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.host.install import cuda, patches, wheel
-from hvdlaunch.host.install.install import Wishes, prepare
+from hvdlaunch.host.install.install import SetupOptions, prepare
 from hvdlaunch.host.install.recipe import recipe_for
 from hvdlaunch.host.install.steps import Steps, cache_directory
 from hvdlaunch.host.install.target import Target
@@ -90,5 +90,5 @@ def test_plain_setup_on_a_gpu_host_keeps_a_cpu_tensorflow_and_says_so(local, hor
     monkeypatch.setenv("PATH", nvidia_smi.on_path(local, 1)["PATH"])
     said = []
     steps = Steps(said.append)
-    assert "cuda" not in prepare(Target(sys.executable, steps), steps, Wishes()).inputs
+    assert "cuda" not in prepare(Target(sys.executable, steps), steps, SetupOptions()).inputs
     assert "`hvdlaunch setup --gpu` replaces it" in said[0]

@@ -8,8 +8,8 @@ import os
 import sys
 
 
-def say(marker: str, word: str) -> None:
-    os.write(1, ("\n" + marker + " " + word + "\n").encode())
+def announce(marker: str, stage: str) -> None:
+    os.write(1, ("\n" + marker + " " + stage + "\n").encode())
 
 
 def cache() -> str:
@@ -58,7 +58,7 @@ def boot(marker: str, digest: str, text: bool) -> None:
         sys.exit(sys.executable + " is older than Python 3.6")
     folder = os.path.join(cache(), digest)
     if not os.path.isdir(folder):
-        say(marker, "send")
+        announce(marker, "send")
         receive(folder)
     sys.dont_write_bytecode = False
     sys.path.insert(0, folder)
@@ -68,5 +68,5 @@ def boot(marker: str, digest: str, text: bool) -> None:
     from hvdlaunch.host.agent.main import main
 
     sys.path.remove(folder)
-    say(marker, "ready")
+    announce(marker, "ready")
     main(text)

@@ -28,7 +28,7 @@ def _path(*parts: str) -> str:
 
 
 @contextlib.contextmanager
-def _explained(verb: str, path: str) -> Iterator[None]:
+def _as_host_error(verb: str, path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -39,7 +39,7 @@ def _explained(verb: str, path: str) -> Iterator[None]:
 
 def compare(request: CompareFiles) -> Dict[str, Optional[str]]:
     """The files that are missing or different here, with the checksums that they have here."""
-    with _explained("create", request.folder):
+    with _as_host_error("create", request.folder):
         os.makedirs(_path(request.folder), exist_ok=True)
     here = {name: checksum(_path(request.folder, name)) for name in request.checksums}
     return {name: digest for name, digest in here.items() if digest != request.checksums[name]}
@@ -65,7 +65,7 @@ def reconcile(request: ReconcileFiles) -> SyncChanges:
             import shutil
 
             aside = _path(request.folder, request.aside, name)
-            with _explained("set aside", name):
+            with _as_host_error("set aside", name):
                 os.makedirs(os.path.dirname(aside), exist_ok=True)
                 shutil.copy(_path(request.folder, name), aside + _PARTIAL)
                 os.replace(aside + _PARTIAL, aside)
@@ -77,7 +77,7 @@ def write(request: WriteFiles) -> None:
     start = 0
     for piece in request.pieces:
         path = _path(request.folder, piece.path)
-        with _explained("write", path):
+        with _as_host_error("write", path):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path + _PARTIAL, "wb" if piece.first else "ab") as file:
                 os.fchmod(file.fileno(), piece.mode | 0o600)
@@ -87,7 +87,7 @@ def write(request: WriteFiles) -> None:
 
 
 def read(request: ReadFile) -> str:
-    with _explained("read", request.path), open(_path(request.path), "rb") as file:
+    with _as_host_error("read", request.path), open(_path(request.path), "rb") as file:
         file.seek(request.start)
         return base64.b64encode(file.read(request.size)).decode()
 

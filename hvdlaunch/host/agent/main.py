@@ -22,12 +22,12 @@ from hvdlaunch.shared.protocol.questions import Question, Reply
 from hvdlaunch.shared.protocol.record import Message
 
 _CHILD_SECONDS = 3600
-_spare_descendants = threading.Event()
+_keep_descendants = threading.Event()
 
 
 def _start_detached_launcher(question: questions.StartDetachedLauncher) -> questions.LauncherResult:
     """A launcher is the one descendant that is meant to outlive this agent."""
-    _spare_descendants.set()
+    _keep_descendants.set()
     command = [sys.executable, *question.arguments]
     status, output = children.run(command, _CHILD_SECONDS, feed=question.stdin.encode())
     return questions.LauncherResult(status, output)
@@ -38,10 +38,10 @@ def _answer(question: Question[Any]) -> Message:
     if isinstance(question, questions.WriteShards):
         module = "hvdlaunch.host.agent.sharding"
         return children.ask_child(module, "sharding", question, _CHILD_SECONDS)
-    return Reply(_ANSWERERS[type(question)](question))
+    return Reply(_HANDLERS[type(question)](question))
 
 
-_ANSWERERS: Dict[Type[Question[Any]], Callable[[Any], Any]] = {
+_HANDLERS: Dict[Type[Question[Any]], Callable[[Any], Any]] = {
     questions.GatherFacts: facts.gather,
     questions.InspectTrainer: trainerfiles.inspect,
     questions.Dial: peers.dial,
@@ -64,8 +64,8 @@ class Agent:
         self._greeter: Optional[peers.Greeter] = None
         self._world: Optional[World] = None
         self._preloader = Preloader(self._loop)
-        self._silent_beats = 0
-        self._leaving = False
+        self._missed_beats = 0
+        self._shutting_down = False
 
     def run(self) -> None:
         processes.adopt_orphans()
@@ -73,7 +73,7 @@ class Agent:
             notice = notices.Signal(int(number))
             self._loop.on_signal(number, functools.partial(self._outbox.send, notice))
         for number in (signal.SIGINT, signal.SIGHUP):
-            self._loop.on_signal(number, self._leave)
+            self._loop.on_signal(number, self._shut_down)
         self._loop.watch(0, self._read)
         self._beat()
         self._loop.run()
@@ -81,14 +81,14 @@ class Agent:
 
     def _beat(self) -> None:
         self._outbox.send(orders.Beat())
-        self._silent_beats += 1
-        if self._silent_beats > wire.SILENT_BEATS:
-            self._leave()
+        self._missed_beats += 1
+        if self._missed_beats > wire.SILENT_BEATS:
+            self._shut_down()
         else:
             self._loop.later(wire.HEARTBEAT_SECONDS, self._beat)
 
-    def _leave(self) -> None:
-        self._leaving = True
+    def _shut_down(self) -> None:
+        self._shutting_down = True
         self._loop.forget(0)
         if self._ranks:
             self._ranks.abort()
@@ -96,7 +96,7 @@ class Agent:
 
     def _on_end(self) -> None:
         self._ranks = None
-        if self._leaving:
+        if self._shutting_down:
             self._loop.stop()
 
     def _read(self) -> None:
@@ -104,13 +104,13 @@ class Agent:
             data = os.read(0, 1 << 16)
         except OSError:
             data = b""
-        self._silent_beats = 0
+        self._missed_beats = 0
         for message in self._decoder.feed(data):
-            self._obey(message)
+            self._handle(message)
         if not data:
-            self._leave()
+            self._shut_down()
 
-    def _obey(self, message: Message) -> None:
+    def _handle(self, message: Message) -> None:
         if isinstance(message, questions.Greet):
             self._greeter = peers.Greeter(self._loop, message.greeting)
             self._outbox.send(Reply(self._greeter.port))
@@ -175,6 +175,6 @@ def main(text: bool) -> None:
 
         os.write(2, os.fsencode(traceback.format_exc()))
     finally:
-        if not _spare_descendants.is_set():
+        if not _keep_descendants.is_set():
             processes.kill_descendants()
         os._exit(status)  # A thread may be stuck on a dead mount.

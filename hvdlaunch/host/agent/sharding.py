@@ -29,7 +29,7 @@ def write_shards(request: WriteShards) -> Dict[str, ShardSummary]:
                 for name, each in wanted.items()
             }
             align(manifests)
-            deals: Dict[int, List[Sequence[int]]] = {}
+            assignments: Dict[int, List[Sequence[int]]] = {}
             # Manifests of equal length may be parallel, so they share one deal, by size if any has.
             for name, manifest in sorted(manifests.items(), key=lambda item: not item[1].sizes):
                 rows = len(manifest)
@@ -37,15 +37,15 @@ def write_shards(request: WriteShards) -> Dict[str, ShardSummary]:
                     raise UsageError(
                         f"{manifest.path} has no rows", "check that it is the right file"
                     )
-                if rows not in deals:
-                    deals[rows] = (
+                if rows not in assignments:
+                    assignments[rows] = (
                         shards.deal_equally(rows, request.size, manifest.sizes)
                         if training
                         else shards.deal_once(rows, request.size)
                     )
                 for shard in wanted[name].shards:
-                    _write(manifest, deals[rows][shard.rank], to_native(shard.path))
-                reports[name] = _report(manifest, deals[rows], training)
+                    _write(manifest, assignments[rows][shard.rank], to_native(shard.path))
+                reports[name] = _report(manifest, assignments[rows], training)
     return reports
 
 
@@ -66,19 +66,19 @@ def _write(manifest: Manifest, rows: Sequence[int], path: str) -> None:
         ) from None
 
 
-def _report(manifest: Manifest, deal: List[Sequence[int]], training: bool) -> ShardSummary:
+def _report(manifest: Manifest, assignment: List[Sequence[int]], training: bool) -> ShardSummary:
     layout = manifest.layout
     notes = list(layout.notes)
     if rewrite.shard_delimiter(manifest) != layout.delimiter:
         notes.append(f"it is separated by {layout.delimiter!r}; its shards have commas")
     elif layout.delimiter == ";":
         notes.append("it is separated by semicolons, and so are its shards")
-    size = layout.size if training and len(deal) > 1 else None
+    size = layout.size if training and len(assignment) > 1 else None
     return ShardSummary(
         sha256=checksum(manifest.path),
         rows=len(manifest),
-        most=max(map(len, deal)),
-        repeated=sum(map(len, deal)) - len(manifest),
+        most=max(map(len, assignment)),
+        repeated=sum(map(len, assignment)) - len(manifest),
         balanced_by=layout.header[size] if isinstance(size, int) else size,
         notes=notes,
     )

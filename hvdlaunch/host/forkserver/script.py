@@ -14,10 +14,10 @@ from typing import Dict, List
 from hvdlaunch.host.probes.preloadable import first_on_path
 from hvdlaunch.host.ranks.keeper import Forked
 from hvdlaunch.rank.hook import startup
-from hvdlaunch.shared.invocation import take_apart
+from hvdlaunch.shared.invocation import parse_python_arguments
 from hvdlaunch.shared.titles import set_title
 
-_SPARED = re.compile(r"(tensorflow|keras|tf_keras|google|numpy|scipy|pandas|sklearn)\b")
+_SKIP_TEARDOWN = re.compile(r"(tensorflow|keras|tf_keras|google|numpy|scipy|pandas|sklearn)\b")
 _HOLDS_WRITERS = re.compile(r"\.(eager\.context|summary_ops_v2)$")  # that flush when they go
 
 
@@ -27,13 +27,15 @@ def enter_path(target: List[str]) -> None:
         sys.path.insert(0, first_on_path(target))
 
 
-def spare_at_exit(loaded: List[str]) -> None:
+def skip_teardown_at_exit(loaded: List[str]) -> None:
     """Keep Python from taking these libraries apart, which costs each rank half a second.
 
     Register it before they are imported, so that it runs after every other exit hook. The
     script's own modules and the standard library are finalised as ever.
     """
-    names = [name for name in loaded if _SPARED.match(name) and not _HOLDS_WRITERS.search(name)]
+    names = [
+        name for name in loaded if _SKIP_TEARDOWN.match(name) and not _HOLDS_WRITERS.search(name)
+    ]
     ctypes.pythonapi.Py_IncRef(ctypes.py_object([sys.modules.pop(name, None) for name in names]))
 
 
@@ -47,7 +49,7 @@ def run(rank: Forked, initial: Dict[str, str]) -> None:
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
 
-    _, target, arguments = take_apart(rank.command[1:])
+    _, target, arguments = parse_python_arguments(rank.command[1:])
     sys.argv = [target[0], *arguments]
     vars(sys)["orig_argv"] = rank.command
     main = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -37,8 +37,8 @@ def main() -> None:
     initial = dict(os.environ)
     script.enter_path(list(request.target))
     loaded: List[str] = []
-    atexit.register(script.spare_at_exit, loaded)
-    why = _load(request.imports) or _unfit_for(request.gpu)
+    atexit.register(script.skip_teardown_at_exit, loaded)
+    why = _load(request.imports) or _gpu_problem(request.gpu)
     loaded += sys.modules
     agent.send(wire.encode(Loaded(why)))
     while not why:
@@ -70,7 +70,7 @@ def _load(imports: Sequence[Import]) -> Optional[str]:
     return "a library starts a thread when it is imported" if threading.active_count() > 1 else None
 
 
-def _unfit_for(gpu: Optional[str]) -> Optional[str]:
+def _gpu_problem(gpu: Optional[str]) -> Optional[str]:
     """CUDA does not survive a fork."""
     for entry in os.listdir("/proc/self/fd"):
         if os.path.realpath("/proc/self/fd/" + entry).startswith(("/dev/nvidia", "/dev/dxg")):
@@ -113,9 +113,9 @@ def _receive(agent: socket.socket) -> Optional[List[Tuple[int, int]]]:
 def _fork_orphan(agent: socket.socket) -> bool:
     """True in a grandchild that the agent has adopted, as if it had started that itself."""
     ours, theirs = os.pipe()
-    between = os.fork()
-    if between:
-        os.waitpid(between, 0)
+    intermediate = os.fork()
+    if intermediate:
+        os.waitpid(intermediate, 0)
         os.close(theirs)
         agent.send(os.read(ours, MESSAGE_BYTES))
         os.close(ours)

@@ -18,7 +18,7 @@ DEFAULT_TENSORFLOW = "2.22"
 _FIRST_WITH_CUDA_12 = (2, 15)  # and the first whose CUDA libraries come from pip
 
 
-class Wishes(NamedTuple):
+class SetupOptions(NamedTuple):
     tensorflow: str = DEFAULT_TENSORFLOW
     gpu: Optional[bool] = None
     """None: if this machine has one."""
@@ -26,9 +26,9 @@ class Wishes(NamedTuple):
     mpi: bool = False
 
 
-def prepare(target: Target, steps: Steps, wishes: Wishes) -> Recipe:
+def prepare(target: Target, steps: Steps, options: SetupOptions) -> Recipe:
     """Give `target` TensorFlow, unless it has one, and work out the Horovod that suits it."""
-    if wishes.mpi:
+    if options.mpi:
         require_mpi()
     installed = target.packages.get("tensorflow")
     if installed and not installed["version"]:
@@ -36,8 +36,8 @@ def prepare(target: Target, steps: Steps, wishes: Wishes) -> Recipe:
             f"`import tensorflow` finds {installed['location']}, which no package installed",
             "remove or rename it",
         )
-    gpu = cuda.has_gpu() if wishes.gpu is None else wishes.gpu
-    if gpu and installed and not installed["build"]["cuda"] and not wishes.gpu:
+    gpu = cuda.has_gpu() if options.gpu is None else options.gpu
+    if gpu and installed and not installed["build"]["cuda"] and not options.gpu:
         steps.say(
             "this TensorFlow cannot use the machine's GPU; `hvdlaunch setup --gpu` replaces it"
         )
@@ -46,33 +46,33 @@ def prepare(target: Target, steps: Steps, wishes: Wishes) -> Recipe:
         steps.say(f"keeping TensorFlow {installed['version']}")
         _compile_bytecode(target, steps)
     else:
-        _install_tensorflow(target, steps, wishes, gpu)
+        _install_tensorflow(target, steps, options, gpu)
     if not gpu:
         return recipe_for(target)
     major = version_tuple(target.packages["tensorflow"]["build"]["cuda_version"] or "12")[0]
-    toolkit = cuda.find_toolkit(major, wishes.architectures, target.python)
+    toolkit = cuda.find_toolkit(major, options.architectures, target.python)
     if major >= 11 and not os.path.isdir(target.nccl):
         target.pip("installing NCCL", ["install", f"nvidia-nccl-cu{major}"])
     return recipe_for(target, toolkit)
 
 
-def finish(recipe: Recipe, target: Target, steps: Steps, wishes: Wishes) -> None:
+def finish(recipe: Recipe, target: Target, steps: Steps, options: SetupOptions) -> None:
     if target.version_of("horovod") == recipe.version:
         steps.say(f"keeping Horovod {recipe.version}")
     else:
         target.pip("installing Horovod", ["install", wheel_for(recipe, target, steps)])
-    if wishes.mpi:
+    if options.mpi:
         install_mpi4py(recipe, target, steps)
 
 
-def _install_tensorflow(target: Target, steps: Steps, wishes: Wishes, gpu: bool) -> None:
+def _install_tensorflow(target: Target, steps: Steps, options: SetupOptions, gpu: bool) -> None:
     require_build_tools()  # Say what is missing before a long download, not after it.
     replaced = target.packages.get("tensorflow")
-    version = replaced["version"] if replaced else wishes.tensorflow
+    version = replaced["version"] if replaced else options.tensorflow
     name = "tensorflow-cpu" if platform.machine() == "x86_64" else "tensorflow"
     if gpu and version_tuple(version) >= _FIRST_WITH_CUDA_12:
         name = "tensorflow[and-cuda]"
-        cuda.find_toolkit(12, wishes.architectures, target.python)
+        cuda.find_toolkit(12, options.architectures, target.python)
     elif gpu:
         name = "tensorflow-gpu" if version_tuple(version) < (2, 1) else "tensorflow"
     if replaced:

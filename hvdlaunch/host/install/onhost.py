@@ -1,6 +1,6 @@
 """The stages of `hvdlaunch setup --hosts`, each run as a job of one rank on each host.
 
-    python -m hvdlaunch.host.install.onhost prepare|build|finish WISHES
+    python -m hvdlaunch.host.install.onhost prepare|build|finish OPTIONS
 
 A stage prints what it found as one line of JSON.
 """
@@ -33,16 +33,16 @@ def _target(steps: Steps, given: bool) -> Target:
 
 
 def main() -> None:
-    stage, wishes = sys.argv[1], install.Wishes(*json.loads(sys.argv[2]))
-    steps = Steps(lambda words: print(words, file=sys.stderr))
-    quiet = Steps(lambda words: None)
+    stage, options = sys.argv[1], install.SetupOptions(*json.loads(sys.argv[2]))
+    steps = Steps(lambda text: print(text, file=sys.stderr))
+    quiet = Steps(lambda text: None)
     with exclusive(os.path.join(cache_directory(), "setup.lock"), steps):  # Hosts may share a home.
         target = _target(steps, bool(os.environ.get("SETUP_IN_PLACE")))
-        recipe = install.prepare(target, steps if stage == "prepare" else quiet, wishes)
+        recipe = install.prepare(target, steps if stage == "prepare" else quiet, options)
         if stage == "build":
             wheel_for(recipe, target, steps)
         elif stage == "finish":
-            install.finish(recipe, target, steps, wishes)
+            install.finish(recipe, target, steps, options)
     folder = cache_directory("wheels", recipe.key)
     result = {
         "python": target.python,

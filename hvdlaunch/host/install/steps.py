@@ -54,7 +54,7 @@ class Steps:
         self.say(title)
         tail: Deque[str] = collections.deque(maxlen=8)
         errors: List[str] = []  # The first error of a build is the cause, and the rest follow.
-        started = spoke = time.monotonic()
+        started = last_report = time.monotonic()
         with open(self.log, "a", encoding="utf-8", buffering=1) as log, subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
@@ -73,9 +73,9 @@ class Steps:
                     if len(errors) < 8 and (errors or _ERROR.search(line)):
                         errors.append(line[:300])
                     percent = _PERCENT.match(line)
-                    if percent and time.monotonic() - spoke > _PROGRESS_SECONDS:
-                        spoke = time.monotonic()
-                        self.say(f"  {percent[1]}% after {spoke - started:.0f} s")
+                    if percent and time.monotonic() - last_report > _PROGRESS_SECONDS:
+                        last_report = time.monotonic()
+                        self.say(f"  {percent[1]}% after {last_report - started:.0f} s")
             except BaseException:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)

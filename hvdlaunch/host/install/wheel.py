@@ -50,7 +50,7 @@ def _build(recipe: Recipe, target: Target, steps: Steps, work: str) -> str:
     patches.apply(recipe.patches, source)
 
     # Stray HOROVOD_* switches would change the build behind the cache key's back.
-    strays = [name for name in os.environ if name.startswith("HOROVOD_") and name not in env]
+    unwanted = [name for name in os.environ if name.startswith("HOROVOD_") and name not in env]
     env.update(
         HOROVOD_CMAKE=os.path.join(tools, "cmake", "data", "bin", "cmake"),
         HOROVOD_LOCAL_VERSION=recipe.version.partition("+")[2],
@@ -60,7 +60,7 @@ def _build(recipe: Recipe, target: Target, steps: Steps, work: str) -> str:
         "compiling Horovod {} with Gloo{} (several minutes, once)".format(
             HOROVOD_VERSION, ", MPI" * recipe.mpi + ", NCCL" * ("cuda" in recipe.inputs)
         ),
-        ["env", *("-u" + name for name in strays), target.python, "setup.py", "bdist_wheel"],
+        ["env", *("-u" + name for name in unwanted), target.python, "setup.py", "bdist_wheel"],
         env,
         cwd=source,
     )

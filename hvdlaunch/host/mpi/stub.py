@@ -27,9 +27,9 @@ def main() -> None:
             if name.startswith(_MPI_PREFIXES) and not name.startswith(_NOT_PASSED_ON)
         }
         message = MpiEnvironment(int(role), env)
-    with socket.socket(socket.AF_UNIX) as line:
-        line.connect(address)
-        line.sendall(wire.encode(message))
-        replies = wire.Decoder().feed(line.recv(4096))
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(address)
+        connection.sendall(wire.encode(message))
+        replies = wire.Decoder().feed(connection.recv(4096))
     status = next((reply.status for reply in replies if isinstance(reply, Exit)), 1)
     sys.exit(status if status >= 0 else 128 - status)

@@ -35,7 +35,7 @@ class World:
             "TMPDIR": from_native(self._folder),
         }
         self._expected = len(launch.ranks)
-        self._callers: List[socket.socket] = []
+        self._connections: List[socket.socket] = []
         self._stubs: Dict[int, socket.socket] = {}
         self._helpers: List[Spawner] = []
         self._mpi_environments: Dict[int, Mapping[str, str]] = {}
@@ -46,8 +46,8 @@ class World:
         loop.watch(self._listener, self._accept)
         self.script = os.path.join(self._folder, "stub")
         with open(self.script, "wb") as file:
-            words = map(shlex.quote, [*module_command("hvdlaunch.host.mpi.stub"), address])
-            file.write(os.fsencode('exec {} "$@"\n'.format(" ".join(words))))
+            argv = map(shlex.quote, [*module_command("hvdlaunch.host.mpi.stub"), address])
+            file.write(os.fsencode('exec {} "$@"\n'.format(" ".join(argv))))
 
     def run_helper(self, command: Sequence[str]) -> None:
         """Start mpirun or orted, which must outlive this host's ranks for the other hosts' sake."""
@@ -74,31 +74,31 @@ class World:
     def close(self) -> None:
         for helper in self._helpers:
             helper.close()
-        for each in [self._listener, *self._callers]:
+        for each in [self._listener, *self._connections]:
             self._loop.forget(each)
             each.close()
         remove_scratch(self._folder)
 
     def _accept(self) -> None:
-        caller = self._listener.accept()[0]
-        self._callers.append(caller)
+        connection = self._listener.accept()[0]
+        self._connections.append(connection)
         decoder = wire.Decoder()
 
         def read() -> None:
-            data = caller.recv(1 << 16)
+            data = connection.recv(1 << 16)
             messages = decoder.feed(data)
             if messages or not data:  # Each caller says one thing, and then waits.
-                self._loop.forget(caller)
+                self._loop.forget(connection)
             for message in messages:
-                self._hear(caller, message)
+                self._on_message(connection, message)
 
-        self._loop.watch(caller, read)
+        self._loop.watch(connection, read)
 
-    def _hear(self, caller: socket.socket, message: Message) -> None:
+    def _on_message(self, connection: socket.socket, message: Message) -> None:
         if isinstance(message, MpiLogin):
             self._send(message)
         elif isinstance(message, MpiEnvironment):
-            self._stubs[message.rank] = caller
+            self._stubs[message.rank] = connection
             self._mpi_environments[message.rank] = message.env
             if len(self._mpi_environments) == self._expected:
                 self._send(MpiReady())

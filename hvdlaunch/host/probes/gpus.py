@@ -60,7 +60,7 @@ def find_gpus(env: Dict[str, str]) -> GpuFacts:
     )
     if not facts.has_nvidia_smi:
         return facts
-    (status, listing), details, users = _at_once(
+    (status, listing), details, users = _in_parallel(
         lambda: run(["nvidia-smi", "-L"], DEADLINE_SECONDS, env),
         lambda: _details(env),
         lambda: query("compute-apps", "gpu_uuid,pid,used_memory,process_name", env),
@@ -94,16 +94,16 @@ def find_gpus(env: Dict[str, str]) -> GpuFacts:
                 known.near_cpus,
             )
         )
-    complaint = " ".join(listing.split())[:400] or f"status {status}"
+    error_text = " ".join(listing.split())[:400] or f"status {status}"
     return facts._replace(
         nvidia_hardware=facts.nvidia_hardware or bool(gpus) or not _NO_CARD.search(listing),
         usable=gpus,
         lost=lost,
-        problem=None if gpus else "nvidia-smi says: " + complaint,
+        problem=None if gpus else "nvidia-smi says: " + error_text,
     )
 
 
-def _at_once(*calls: Callable[[], Any]) -> List[Any]:
+def _in_parallel(*calls: Callable[[], Any]) -> List[Any]:
     """Without persistence mode each call takes a second, and a hung one takes its deadline."""
     results: List[Any] = [None] * len(calls)
 

@@ -65,7 +65,7 @@ def dial(request: Dial) -> Dict[str, Dict[str, str]]:
                 call, peer, address = key.data
                 selector.unregister(call)
                 with call:
-                    results[peer.name][address] = _complaint(call, peer.greeting) or "ok"
+                    results[peer.name][address] = _greeting_problem(call, peer.greeting) or "ok"
             if all("ok" in own.values() for own in results.values()):
                 deadline = min(deadline, time.monotonic() + request.linger)
         for key in list(selector.get_map().values()):
@@ -73,7 +73,7 @@ def dial(request: Dial) -> Dict[str, Dict[str, str]]:
     return results
 
 
-def _complaint(call: socket.socket, greeting: str) -> Optional[str]:
+def _greeting_problem(call: socket.socket, greeting: str) -> Optional[str]:
     try:
         return None if call.recv(256) == greeting.encode() else "another machine answered"
     except OSError as error:

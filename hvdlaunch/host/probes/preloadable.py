@@ -13,7 +13,7 @@ from importlib.machinery import PathFinder
 from typing import Any, Iterable, List, NamedTuple, Optional, Sequence, Set
 
 from hvdlaunch.host.probes.imports import ImportStep, Scanner, Statement, Step
-from hvdlaunch.shared.invocation import take_apart
+from hvdlaunch.shared.invocation import parse_python_arguments
 from hvdlaunch.shared.protocol.onhost import Import
 
 _INHERITED_OPTIONS = ("-u", "-B", "-O", "-OO")
@@ -47,7 +47,7 @@ def first_on_path(target: List[str]) -> str:
 
 
 def decide(command: Sequence[str], python_path: str) -> Decision:
-    options, target, _ = take_apart(command[1:])
+    options, target, _ = parse_python_arguments(command[1:])
     by_module = target[:1] == ["-m"] and len(target) == 2
     runs_a_file = len(target) == 1 and not target[0].startswith("-")
     if command[0] != sys.executable or sys.platform != "linux" or not (by_module or runs_a_file):

@@ -42,7 +42,7 @@ class Ranks:
         self._on_exit = on_exit
         self._on_end = on_end
         self._running: Set[int] = {rank.rank for rank in launch.ranks}
-        self._spared: Set[int] = set()  # from SIGTERM: they had it, or are on their way out
+        self._no_sigterm: Set[int] = set()  # from SIGTERM: they had it, or are on their way out
         self._streams = Streams(loop, outbox)
         self._draining = False
 
@@ -60,7 +60,7 @@ class Ranks:
         spawn = Spawn(with_pipes, env, from_native(self._scratch), launch.ignored_signals)
         self._preloader = preloader
         self._spawner: Optional[Spawner] = None
-        self._dumpers: Dict[int, int] = {}  # each rank's process that can dump its stacks
+        self._stack_pids: Dict[int, int] = {}  # each rank's process that can dump its stacks
         uuids = {rank.rank: rank.gpu for rank in ranks if rank.gpu}
         for_smi = {**os.environ, "PATH": to_native(env["PATH"])}
         self._pulse = PulseSender(launch.pulse_seconds, uuids, for_smi, outbox.send)
@@ -69,27 +69,29 @@ class Ranks:
             dict.fromkeys(self._running, preloader.pid) if preloader.pid else {}
         )
         self._pulse.start()
-        preloader.when_settled(lambda: self._spawn(spawn))
+        preloader.when_ready_or_failed(lambda: self._spawn(spawn))
 
     def _spawn(self, order: Spawn) -> None:
         preloader = self._preloader
         self._spawner = Spawner(
-            self._loop, order, self._hear_keeper, self._end, preloader.fork_keeper
+            self._loop, order, self._on_keeper_message, self._end, preloader.fork_keeper
         )
         self._outbox.send(Spawned(self._spawner.preloaded, preloader.why))
-        for stream, said in preloader.said.items():
-            self._streams.emit(min(self._running), stream, said and said.rstrip(b"\n") + b"\n")
+        for stream, import_output in preloader.import_output.items():
+            self._streams.emit(
+                min(self._running), stream, import_output and import_output.rstrip(b"\n") + b"\n"
+            )
 
     def abort(self) -> None:
         """No checkpoint: a rank that would answer SIGTERM with one is killed outright."""
-        self._reports.catch_up()
-        self._signal(self._reports.can_checkpoint() - self._spared, signal.SIGKILL)
+        self._reports.read_pending()
+        self._signal(self._reports.can_checkpoint() - self._no_sigterm, signal.SIGKILL)
         self._terminate(self._running)
         self._loop.later(KILL_SECONDS, lambda: self._signal(self._running, signal.SIGKILL))
 
     def drain(self) -> None:
         """The launcher follows this with an abort when the grace period is over."""
-        self._reports.catch_up()
+        self._reports.read_pending()
         self._draining = True
         self._reports.ask_to_drain()
         self._terminate(self._running - self._reports.can_checkpoint())
@@ -98,9 +100,10 @@ class Ranks:
         """faulthandler writes them from a signal handler, also while Python is stuck in C++."""
         alive = processes.descendants(os.getpid(), processes.children())
         paths = {
-            rank: os.path.join(self._scratch, f"stack-{pid}") for rank, pid in self._dumpers.items()
+            rank: os.path.join(self._scratch, f"stack-{pid}")
+            for rank, pid in self._stack_pids.items()
         }
-        for rank, pid in self._dumpers.items():
+        for rank, pid in self._stack_pids.items():
             number = signal.SIGRTMIN + wire.STACK_SIGNAL_OFFSET
             if pid in alive and processes.catches(pid, number):
                 os.truncate(paths[rank], 0)
@@ -116,8 +119,8 @@ class Ranks:
         self._loop.later(0.5, collect)
 
     def _terminate(self, ranks: Set[int]) -> None:
-        self._signal(ranks - self._spared, signal.SIGTERM)
-        self._spared |= ranks
+        self._signal(ranks - self._no_sigterm, signal.SIGTERM)
+        self._no_sigterm |= ranks
 
     def _signal(self, ranks: Set[int], number: int) -> None:
         if ranks and not self._spawner:
@@ -129,22 +132,22 @@ class Ranks:
     def _on_report(self, message: reports.FromRank) -> None:
         rank, report = message.rank, message.report
         if isinstance(report, reports.StacksOffered):
-            if report.joining or rank not in self._dumpers:
-                self._dumpers[rank] = message.pid
+            if report.joining or rank not in self._stack_pids:
+                self._stack_pids[rank] = message.pid
             return
         if isinstance(report, (reports.Leaving, reports.Raised)):
-            self._spared.add(rank)  # SIGTERM would hide its own exit status.
+            self._no_sigterm.add(rank)  # SIGTERM would hide its own exit status.
         elif isinstance(report, reports.Checkpointing) and self._draining:
             self._reports.ask_to_drain()
             self._terminate({rank} - self._reports.can_checkpoint())
         self._outbox.send(message)
 
-    def _hear_keeper(self, message: Message) -> None:
+    def _on_keeper_message(self, message: Message) -> None:
         if isinstance(message, Started):
             self._pulse.pids[message.rank] = message.pid
             self._outbox.send(message)
         elif isinstance(message, Exit):
-            self._reports.catch_up()
+            self._reports.read_pending()
             self._running.discard(message.rank)
             self._outbox.send(message)
             self._on_exit(message)

@@ -98,11 +98,11 @@ class Keeper:
             )
             pid = os.fork()
             if not pid:
-                self._loop.shed()
-                _become(rank.cpus, order.ignored_signals, own, pipes)
+                self._loop.restore_signals()
+                _set_up_rank_process(rank.cpus, order.ignored_signals, own, pipes)
                 raise forked
             self._ranks[pid] = rank.rank
-            self._tell(Started(rank.rank, pid))
+            self._send(Started(rank.rank, pid))
         for fd in pipes:
             os.close(fd)
 
@@ -123,15 +123,15 @@ class Keeper:
             if pid in self._ranks:
                 rank = self._ranks.pop(pid)
                 status = -os.WTERMSIG(raw) if os.WIFSIGNALED(raw) else os.WEXITSTATUS(raw)
-                self._tell(Exit(rank, status, signalled=rank in self._signalled))
+                self._send(Exit(rank, status, signalled=rank in self._signalled))
         self._loop.stop()
 
-    def _tell(self, message: Message) -> None:
+    def _send(self, message: Message) -> None:
         with contextlib.suppress(BrokenPipeError):
             write_all(1, wire.encode(message))
 
 
-def _become(
+def _set_up_rank_process(
     cpus: Optional[Sequence[int]], ignored: Sequence[int], own_pipes: List[int], pipes: Set[int]
 ) -> None:
     """In a forked child: take on all that belongs to the rank, except its program."""

@@ -9,7 +9,7 @@ from typing import Any, Callable, Dict, List, Optional
 
 from hvdlaunch.host.system import debug
 from hvdlaunch.host.system.loop import Loop
-from hvdlaunch.shared.invocation import take_apart
+from hvdlaunch.shared.invocation import parse_python_arguments
 from hvdlaunch.shared.native import to_native, to_native_env
 from hvdlaunch.shared.protocol import wire
 from hvdlaunch.shared.protocol.onhost import Descriptors, KeeperForked, Loaded, LoadLibraries
@@ -32,12 +32,12 @@ class Preloader:
     def __init__(self, loop: Loop) -> None:
         self.why: Optional[str] = None
         self.ready = False
-        self.said = {1: b"", 2: b""}
+        self.import_output = {1: b"", 2: b""}
         """What the imports printed."""
         self._loop = loop
         self._process: Any = None
         self._wanted: object = None
-        self._waiting: List[Callable[[], None]] = []
+        self._callbacks: List[Callable[[], None]] = []
         self._streams: Dict[int, int] = {}
 
     @property
@@ -48,14 +48,17 @@ class Preloader:
         """Start importing, unless the same has been imported or tried already."""
         first = launch.ranks[0]
         command = list(map(to_native, first.command))
-        options, target, _ = take_apart(command[1:])
+        options, target, _ = parse_python_arguments(command[1:])
         if target[:1] == ["-c"]:
             return
         from hvdlaunch.host.probes.preloadable import decide
 
         env = to_native_env({**env, "CUDA_VISIBLE_DEVICES": first.env["CUDA_VISIBLE_DEVICES"]})
         decision, interpreter = decide(command, env["PYTHONPATH"]), [command[0], *options]
-        if len({tuple(take_apart(rank.command[1:]).target) for rank in launch.ranks}) > 1:
+        if (
+            len({tuple(parse_python_arguments(rank.command[1:]).target) for rank in launch.ranks})
+            > 1
+        ):
             decision = decision._replace(imports=[], why="its ranks run different scripts")
         request = LoadLibraries(target, decision.imports, first.gpu)
         early = {name: value for name, value in env.items() if not name.startswith(_LATE)}
@@ -67,11 +70,11 @@ class Preloader:
         if decision.imports:
             self._start(interpreter, request, env)
 
-    def when_settled(self, callback: Callable[[], None]) -> None:
+    def when_ready_or_failed(self, callback: Callable[[], None]) -> None:
         """Call back once it is ready, or it is clear that the ranks must start cold."""
-        self._waiting.append(callback)
+        self._callbacks.append(callback)
         if self.ready or not self._process:
-            self._settle()
+            self._run_callbacks()
 
     def fork_keeper(self, fds: List[int]) -> Optional[int]:
         """With this input, this output and these pipes. Returns its pid, or None if we failed."""
@@ -82,8 +85,8 @@ class Preloader:
                 some = fds[start : start + DESCRIPTORS_AT_ONCE]
                 message = Descriptors(some, last=start + DESCRIPTORS_AT_ONCE >= len(fds))
                 rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", some))
-                self._line.sendmsg([wire.encode(message)], [rights])
-            return wire.decode(self._line.recv(MESSAGE_BYTES), KeeperForked).pid
+                self._socket.sendmsg([wire.encode(message)], [rights])
+            return wire.decode(self._socket.recv(MESSAGE_BYTES), KeeperForked).pid
         except (OSError, wire.WireError):
             self.close()
             return None
@@ -91,17 +94,17 @@ class Preloader:
     def close(self) -> None:
         if self._process:
             self._process.kill()
-            self._loop.forget(self._line)
-            self._line.close()
+            self._loop.forget(self._socket)
+            self._socket.close()
         for fd in list(self._streams):
             self._close_stream(fd)
-        self._process, self.ready, self.said = None, False, {1: b"", 2: b""}
-        self._settle()
+        self._process, self.ready, self.import_output = None, False, {1: b"", 2: b""}
+        self._run_callbacks()
 
     def _start(self, interpreter: List[str], request: LoadLibraries, env: Dict[str, str]) -> None:
         import subprocess
 
-        self._line, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         self._process = subprocess.Popen(
             # The spaces are room for a rank's own command line.
@@ -121,15 +124,15 @@ class Preloader:
         self._streams = {out: 1, err: 2}
         for fd in self._streams:
             os.set_blocking(fd, False)
-            self._loop.watch(fd, functools.partial(self._listen, fd))
+            self._loop.watch(fd, functools.partial(self._read_output, fd))
         with contextlib.suppress(OSError):  # If it has died, that is heard next.
-            self._line.send(wire.encode(request))
-        self._loop.watch(self._line, self._hear)
+            self._socket.send(wire.encode(request))
+        self._loop.watch(self._socket, self._on_reply)
 
-    def _listen(self, fd: int) -> None:
+    def _read_output(self, fd: int) -> None:
         with contextlib.suppress(BlockingIOError):
             data, stream = os.read(fd, 1 << 16), self._streams[fd]
-            self.said[stream] = (self.said[stream] + data)[-MESSAGE_BYTES:]
+            self.import_output[stream] = (self.import_output[stream] + data)[-MESSAGE_BYTES:]
             if not data:
                 self._close_stream(fd)
 
@@ -138,9 +141,9 @@ class Preloader:
         self._loop.forget(fd)
         os.close(fd)
 
-    def _hear(self) -> None:
+    def _on_reply(self) -> None:
         try:
-            self.why = wire.decode(self._line.recv(MESSAGE_BYTES), Loaded).why_not
+            self.why = wire.decode(self._socket.recv(MESSAGE_BYTES), Loaded).why_not
         except (OSError, wire.WireError):
             self.why = None if self.ready else "the process that imported its libraries died"
             self.close()
@@ -149,11 +152,11 @@ class Preloader:
             self.close()
             return
         for fd in list(self._streams):
-            self._listen(fd)
+            self._read_output(fd)
         debug.note("the preloader is ready")
         self.ready = True
-        self._settle()
+        self._run_callbacks()
 
-    def _settle(self) -> None:
-        while self._waiting:
-            self._waiting.pop()()
+    def _run_callbacks(self) -> None:
+        while self._callbacks:
+            self._callbacks.pop()()

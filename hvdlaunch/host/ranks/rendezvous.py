@@ -21,7 +21,7 @@ MAX_BODY = 4 << 20
 # Horovod looks at its deadline only between requests, so a held one is answered now and then.
 _HOLD_SECONDS = 1.0
 _CLIENT_SECONDS = 60.0
-_MAX_STRANGERS = 256
+_MAX_UNAUTHENTICATED = 256
 _REQUEST = re.compile(rb"(GET|PUT|DELETE) /([^/: ]*):\d+/([!-.0-~]+)/([!-~]+) HTTP/1\.[01]\r\n")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d{1,9})\r\n", re.IGNORECASE)
 
@@ -37,7 +37,7 @@ class Rendezvous:
         self._getting: Dict[Key, List[socket.socket]] = {}
         self._deleting: Dict[Key, List[socket.socket]] = {}
         self._clients: Set[socket.socket] = set()
-        self._strangers: Dict[socket.socket, None] = {}  # yet to show the token, oldest first
+        self._unauthenticated: Dict[socket.socket, None] = {}  # yet to show the token, oldest first
         self._listener = socket.socket()
         self._listener.bind(("127.0.0.1", 0))
         self._listener.listen(4096)
@@ -73,11 +73,11 @@ class Rendezvous:
             client = self._listener.accept()[0]
         except OSError:
             return
-        if len(self._strangers) >= _MAX_STRANGERS:
-            self._drop(next(iter(self._strangers)))
+        if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED:
+            self._drop(next(iter(self._unauthenticated)))
         client.setblocking(False)
         self._clients.add(client)
-        self._strangers[client] = None
+        self._unauthenticated[client] = None
         received = bytearray()
         self._loop.watch(client, lambda: self._read(client, received))
         self._loop.later(_CLIENT_SECONDS, lambda: self._drop(client))
@@ -102,7 +102,7 @@ class Rendezvous:
         if not request or not hmac.compare_digest(request[2], self._token.encode()):
             self._respond(client, 403)
             return
-        self._strangers.pop(client, None)
+        self._unauthenticated.pop(client, None)
         start = len(head) + 2
         if length > MAX_BODY:
             self._respond(client, 413)
@@ -164,4 +164,4 @@ class Rendezvous:
             self._loop.forget(client)
             client.close()
         self._clients.discard(client)
-        self._strangers.pop(client, None)
+        self._unauthenticated.pop(client, None)

@@ -20,7 +20,7 @@ class Reports:
         self._listener.bind(path)
         self._listener.listen(1024)
         self._listener.setblocking(False)
-        loop.watch(self._listener, self.catch_up)
+        loop.watch(self._listener, self.read_pending)
 
     def can_checkpoint(self) -> Set[int]:
         return set(self._checkpointers.values())
@@ -30,11 +30,11 @@ class Reports:
             with contextlib.suppress(OSError):
                 hook.send(wire.encode(Drain()))
 
-    def catch_up(self) -> None:
+    def read_pending(self) -> None:
         """Take in all that was said so far, so that a rank's last words precede its exit."""
         with contextlib.suppress(OSError):
             while True:
-                self._admit(self._listener.accept()[0])
+                self._add_connection(self._listener.accept()[0])
         for hook in list(self._decoders):
             self._read(hook)
 
@@ -42,7 +42,7 @@ class Reports:
         for each in [self._listener, *self._decoders]:
             self._drop(each)
 
-    def _admit(self, hook: socket.socket) -> None:
+    def _add_connection(self, hook: socket.socket) -> None:
         hook.setblocking(False)
         self._decoders[hook] = wire.Decoder()
         self._loop.watch(hook, lambda: self._read(hook))

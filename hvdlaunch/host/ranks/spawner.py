@@ -30,14 +30,14 @@ class Spawner:
         self._decoder = wire.Decoder()
         self._open = True
         pipes: List[int] = sorted({fd for rank in order.ranks for fd in rank.pipes})
-        (keeper_in, self._orders), (self._news, keeper_out) = os.pipe(), os.pipe()
+        (keeper_in, self._to_keeper), (self._from_keeper, keeper_out) = os.pipe(), os.pipe()
         fds = [keeper_in, keeper_out, *pipes]
         preloaded = fork_keeper(fds)
         self.preloaded = preloaded is not None
         self._keeper = preloaded or keeper.fork(fds)
         for fd in fds:
             os.close(fd)
-        loop.watch(self._news, self._hear)
+        loop.watch(self._from_keeper, self._read)
         self._send(order)
 
     def signal(self, ranks: Iterable[int], number: int) -> None:
@@ -47,20 +47,20 @@ class Spawner:
         """The keeper then kills everything below it."""
         if self._open:
             self._open = False
-            os.close(self._orders)
+            os.close(self._to_keeper)
 
     def _send(self, message: Message) -> None:
         if self._open:
             with contextlib.suppress(BrokenPipeError):
-                write_all(self._orders, wire.encode(message))
+                write_all(self._to_keeper, wire.encode(message))
 
-    def _hear(self) -> None:
-        data = os.read(self._news, 1 << 16)
+    def _read(self) -> None:
+        data = os.read(self._from_keeper, 1 << 16)
         for message in self._decoder.feed(data):
             self._on_message(message)
         if not data:
-            self._loop.forget(self._news)
-            os.close(self._news)
+            self._loop.forget(self._from_keeper)
+            os.close(self._from_keeper)
             self.close()
             self._on_end(_wait_for(self._keeper))
 

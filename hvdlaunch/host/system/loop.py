@@ -41,7 +41,7 @@ class Loop:
         self._on_signal[number] = callback
         self._handlers.setdefault(number, signal.signal(number, lambda *_: None))
 
-    def shed(self) -> None:
+    def restore_signals(self) -> None:
         """In a forked child: give the signals back."""
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers.items():

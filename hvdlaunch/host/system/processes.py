@@ -42,10 +42,10 @@ def children() -> Dict[int, List[int]]:
     return found
 
 
-def descendants(root: int, family: Dict[int, List[int]]) -> List[int]:
+def descendants(root: int, children_of: Dict[int, List[int]]) -> List[int]:
     found = [root]
     for pid in found:
-        found += family.pop(pid, [])
+        found += children_of.pop(pid, [])
     return found[1:]
 
 
@@ -72,14 +72,14 @@ def catches(pid: int, number: int) -> bool:
     return False
 
 
-def kill_descendants(patience: float = 0.0) -> None:
-    """Give descendants `patience` seconds to end by themselves, then kill what is left.
+def kill_descendants(grace_seconds: float = 0.0) -> None:
+    """Give descendants `grace_seconds` seconds to end by themselves, then kill what is left.
 
     A process that is stuck in the kernel dies when it gets out. It is not waited for.
     """
     start = time.monotonic()
-    while has_children() and time.monotonic() - start < patience + 2:
-        if time.monotonic() - start >= patience:
+    while has_children() and time.monotonic() - start < grace_seconds + 2:
+        if time.monotonic() - start >= grace_seconds:
             for pid in descendants(os.getpid(), children()):
                 send_signal(pid, signal.SIGKILL)
         time.sleep(0.005)

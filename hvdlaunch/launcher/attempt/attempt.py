@@ -86,7 +86,7 @@ class Attempt:
             self._check_options(None)
         if self._signal:  # It may have come while a failure was being cleaned up: do not restart.
             self._cluster.post(self._signal)
-        outcome = diagnose(self._plan, self.events, self._output.last_words)
+        outcome = diagnose(self._plan, self.events, self._output.stderr_tail)
         self._cluster.log.note(f"the attempt {outcome.state} with status {outcome.status}")
         return outcome
 
@@ -157,11 +157,11 @@ class Attempt:
             left = {
                 event.rank or 0 for event in self.events if isinstance(event.what, reports.Leaving)
             }
-            said, finished = self._output.last_words(0), () if left & self._running else left
-            ranks, words = hangs.blame(
-                plan, dumps, self._monitor.frozen, self._joining, said, finished
+            stderr, finished = self._output.stderr_tail(0), () if left & self._running else left
+            ranks, explanation = hangs.blame(
+                plan, dumps, self._monitor.frozen, self._joining, stderr, finished
             )
-            report = f"the job hung for {plan.spec.hang_timeout:g} s: {words}{stacks}"
+            report = f"the job hung for {plan.spec.hang_timeout:g} s: {explanation}{stacks}"
             self._fail(Hung(report), rank=next(iter(ranks), None))
 
     def _record(
@@ -196,7 +196,7 @@ class Attempt:
 
     def _check_options(self, rate: float | None) -> None:
         try:
-            for warning in self._ownership.judge(rate):
+            for warning in self._ownership.check(rate):
                 self._console.warn(warning)
         except LaunchError as error:
             self._fail(Refused(error.message, error.fix))

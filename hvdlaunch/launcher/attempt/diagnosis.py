@@ -87,9 +87,9 @@ class RankEnd(NamedTuple):
 
 
 def diagnose(
-    plan: LaunchPlan, events: Sequence[Event], last_words: Callable[[int], str]
+    plan: LaunchPlan, events: Sequence[Event], stderr_tail: Callable[[int], str]
 ) -> Outcome:
-    ends = _rank_ends(plan, events, last_words)
+    ends = _rank_ends(plan, events, stderr_tail)
     failures = [end for end in ends if end.failed]
     culprit = next((end for end in failures if not end.victim), None)
     for place, event in enumerate(events):
@@ -127,17 +127,17 @@ def diagnose(
         return _failed(culprit, [end for end in failures if end.victim])
     if not failures:
         return Outcome("succeeded", 0, f"{count(plan.size, 'rank')} finished")
-    if leaver := next(
+    if finished := next(
         (end for end in ends if not end.failed and (end.left or end.status == 0)), None
     ):
-        return _left_early(leaver, failures)
+        return _left_early(finished, failures)
     return _failed(failures[0], failures[1:])
 
 
-def _left_early(leaver: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
-    report = f"{leaver.rank} finished early, while others still had work to do with it"
+def _left_early(finished: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
+    report = f"{finished.rank} finished early, while others still had work to do with it"
     fix = "every rank must take the same number of steps; see docs/failures.md"
-    return Outcome("failed", 1, report + _victims(victims), fix, leaver.rank.rank, "rank")
+    return Outcome("failed", 1, report + _victims(victims), fix, finished.rank.rank, "rank")
 
 
 def _precedes(culprit: RankEnd, place: int, stop: Stop) -> bool:
@@ -147,7 +147,7 @@ def _precedes(culprit: RankEnd, place: int, stop: Stop) -> bool:
 
 
 def _rank_ends(
-    plan: LaunchPlan, events: Sequence[Event], last_words: Callable[[int], str]
+    plan: LaunchPlan, events: Sequence[Event], stderr_tail: Callable[[int], str]
 ) -> list[RankEnd]:
     own: dict[int, list[tuple[int, Event]]] = {}
     mains = set()
@@ -172,7 +172,7 @@ def _rank_ends(
             continue
         exception = next(reversed(messages_in(signs.values(), reports.Raised)), None)
         left = bool(messages_in(signs.values(), reports.Leaving))
-        output = exception.text if exception else last_words(rank)
+        output = exception.text if exception else stderr_tail(rank)
         ends.append(RankEnd(plan.ranks[rank], min(signs), status, exception, left, output))
     return sorted(ends, key=lambda end: end.noticed)
 

@@ -22,7 +22,7 @@ def warning_seconds(timeout: float) -> float:
     return min(timeout / 2, 120)
 
 
-def named(plan: LaunchPlan, ranks: Iterable[int]) -> str:
+def describe_ranks(plan: LaunchPlan, ranks: Iterable[int]) -> str:
     ranks = sorted(ranks)
     if len(ranks) == 1:
         return str(plan.ranks[ranks[0]])
@@ -52,7 +52,7 @@ def folded_stacks(plan: LaunchPlan, dumps: Mapping[int, str]) -> str:
             tuple(_abridged(main_stack(dump)) or ["no Python stack is to be had"]), []
         ).append(rank)
     return "".join(
-        f"\n  {named(plan, ranks)}, innermost call first:"
+        f"\n  {describe_ranks(plan, ranks)}, innermost call first:"
         + "".join("\n  | " + frame for frame in frames)
         for frames, ranks in sorted(alike.items(), key=lambda item: len(item[1]))
     )
@@ -63,7 +63,7 @@ def blame(
     dumps: Mapping[int, str],
     frozen: Collection[int],
     joining: Collection[int],
-    coordinator_said: str,
+    coordinator_stderr: str,
     finished: Collection[int] = (),
 ) -> tuple[list[int], str]:
     """The ranks that the others wait for, and that in words. `dumps` has every running rank.
@@ -74,7 +74,7 @@ def blame(
     stacks = {rank: main_stack(dump) for rank, dump in dumps.items()}
     waiting = {rank for rank, frames in stacks.items() if frames and _WAITING.search(frames[0])}
     # Horovod's own report, on rank 0, knows best if every rank is inside TensorFlow.
-    stalled = set(map(int, _STALLED.findall(coordinator_said.rpartition("Missing ranks:")[2])))
+    stalled = set(map(int, _STALLED.findall(coordinator_stderr.rpartition("Missing ranks:")[2])))
     suspects = (
         (running & set(frozen), "stopped by a signal or a debugger"),
         (running - set(joining) if joining else set(), "yet to reach hvd.init()"),
@@ -85,7 +85,7 @@ def blame(
     )
     for ranks, why in suspects:
         if ranks and ranks != running:
-            return sorted(ranks), f"the others wait for {named(plan, ranks)}, {why}"
+            return sorted(ranks), f"the others wait for {describe_ranks(plan, ranks)}, {why}"
     return [], "all ranks are stuck" if len(
         running
-    ) == plan.size else f"stuck: {named(plan, running)}"
+    ) == plan.size else f"stuck: {describe_ranks(plan, running)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from typing import Any
 
-from hvdlaunch.launcher.attempt.hangs import named, warning_seconds
+from hvdlaunch.launcher.attempt.hangs import describe_ranks, warning_seconds
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.shared.protocol.notices import Pulse
 from hvdlaunch.shared.protocol.reports import Step
@@ -29,13 +29,13 @@ class Monitor:
         self._plan = plan
         self._period = pulse_seconds(plan)
         self._quiet = dict.fromkeys(range(plan.size), 0.0)  # seconds without activity
-        self._stepless: dict[int, float] = {}
+        self._since_step: dict[int, float] = {}
         self._gpu_unused = dict.fromkeys(range(plan.size), 0.0)
         self._gpu_use: dict[int, int] = {}
         self._waits: dict[int, float] = {}
         self._slow: list[int | None] = []
         self._latest: Step | None = None
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self.frozen: set[int] = set()
 
     @property
@@ -43,12 +43,12 @@ class Monitor:
         return 0 < self._plan.spec.hang_timeout <= min(self._quiet.values(), default=0)
 
     def on_exit(self, rank: int) -> None:
-        for table in (self._quiet, self._stepless, self._gpu_use):
+        for table in (self._quiet, self._since_step, self._gpu_use):
             table.pop(rank, None)
 
     def on_step(self, rank: int, report: Step) -> None:
         if rank in self._quiet:
-            self._quiet[rank] = self._stepless[rank] = 0.0
+            self._quiet[rank] = self._since_step[rank] = 0.0
         self._waits[rank] = report.waiting
         if rank == 0:
             self._latest = report
@@ -65,8 +65,8 @@ class Monitor:
                 continue
             active = each.cores >= _ACTIVE_CORES or each.io_per_second >= _ACTIVE_IO
             self._quiet[rank] = 0.0 if active else self._quiet[rank] + self._period
-            if rank in self._stepless:
-                self._stepless[rank] += self._period
+            if rank in self._since_step:
+                self._since_step[rank] += self._period
             self.frozen = self.frozen | {rank} if each.frozen else self.frozen - {rank}
             unused = each.gpu_percent is not None and each.gpu_percent <= _IDLE_GPU_PERCENT
             busy = each.cores >= _BUSY_CORES
@@ -74,8 +74,8 @@ class Monitor:
             if each.gpu_percent is not None:
                 self._gpu_use[rank] = each.gpu_percent
         current = self._warnings()
-        new = [words for key, words in current.items() if key not in self._said]
-        self._said = {key for key in self._said if key.startswith("once")} | current.keys()
+        new = [message for key, message in current.items() if key not in self._warned]
+        self._warned = {key for key in self._warned if key.startswith("once")} | current.keys()
         return new
 
     @property
@@ -96,10 +96,10 @@ class Monitor:
             if seconds >= spec.idle_warning
         }
         if self.slow_rank is not None:
-            words = (
+            message = (
                 f"{plan.ranks[self.slow_rank]} is persistently slower, and the others wait for it"
             )
-            found[f"once slow {self.slow_rank}"] = words
+            found[f"once slow {self.slow_rank}"] = message
         timeout = spec.hang_timeout
         if not timeout or not self._quiet:
             return found
@@ -111,11 +111,11 @@ class Monitor:
             )
         elif (
             max(self._quiet.values()) >= timeout
-            or min(self._stepless.values(), default=0) >= timeout
+            or min(self._since_step.values(), default=0) >= timeout
         ):
             found["busy"] = (
                 f"training has not moved for {timeout:g} s, but there is work on "
-                f"{named(plan, busy)}, so it goes on\n"
+                f"{describe_ranks(plan, busy)}, so it goes on\n"
                 "  fix: `hvdlaunch status --stacks` shows where each rank is"
             )
         return found
@@ -132,7 +132,7 @@ class Monitor:
         return {name: value for name, value in known.items() if value is not None}
 
 
-def progress_in_words(state: str, progress: dict[str, Any]) -> str:
+def describe_progress(state: str, progress: dict[str, Any]) -> str:
     left = round(progress.get("seconds_left", 0))
     forms = {
         "step": "step {:,}",

@@ -65,10 +65,10 @@ def _await_stubs(cluster: Cluster, plan: LaunchPlan, step: Pipe | None) -> None:
         elif isinstance(message, Lost):
             raise folded({name: (message.reason, message.fix)}, HostError)
         elif isinstance(message, MpiHelperEnded):
-            words = quoted_lines(message.output.replace("-" * 74, ""))
-            raise HostError(f"{name}: Open MPI could not start{words}", _FIX)
+            output = quoted_lines(message.output.replace("-" * 74, ""))
+            raise HostError(f"{name}: Open MPI could not start{output}", _FIX)
         elif step and _has_ended(step, 0):
-            raise HostError(f"`srun --mpi=pmix` failed{quoted_lines(step.last_words())}", _FIX)
+            raise HostError(f"`srun --mpi=pmix` failed{quoted_lines(step.stderr_tail())}", _FIX)
         elif time.monotonic() > deadline:
             raise HostError(
                 f"{fold(sorted(waiting))}: MPI did not start within {_FORMING_SECONDS} s", _FIX

@@ -36,7 +36,7 @@ class RankOutput:
         self._paths = paths
         self._prefixes = [f"[{rank.host}:{rank.rank}] ".encode() for rank in plan.ranks]
         self._tails = [b""] * plan.size
-        self._complained = False
+        self._warned = False
         for rank in plan.ranks:
             self._log(rank.rank, b"")
             for stream in (1, 2):
@@ -54,20 +54,20 @@ class RankOutput:
         self._copy(rank, message.stream, lines, "ab")
         for pattern, rule in self._fatal:
             if pattern.search(lines):
-                words = f"{self._plan.ranks[rank]}: {rule['message']}"
-                self._post(FatalOutput(rank, Refused(words, rule["fix"])))
+                text = f"{self._plan.ranks[rank]}: {rule['message']}"
+                self._post(FatalOutput(rank, Refused(text, rule["fix"])))
         if self._console:
             self._console.rank_output(self._prefixes[rank], message.stream, lines)
         if message.stream == 2:
             self._tails[rank] = (self._tails[rank] + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
 
-    def last_words(self, rank: int) -> str:
+    def stderr_tail(self, rank: int) -> str:
         """The end of the rank's standard error."""
         return readable(self._tails[rank]).decode()
 
-    def _warn(self, words: str) -> None:
+    def _warn(self, text: str) -> None:
         if self._console:
-            self._console.warn(words)
+            self._console.warn(text)
 
     def _log(self, rank: int, lines: bytes) -> None:
         if self._paths:
@@ -88,6 +88,6 @@ class RankOutput:
             with open(path, mode) as file:
                 file.write(lines)
         except OSError as error:
-            if not self._complained:
-                self._complained = True
+            if not self._warned:
+                self._warned = True
                 self._warn(f"cannot write logs in {os.path.dirname(path)}: {error.strerror}")

@@ -15,11 +15,11 @@ class _Scope:
     values: dict[str, bytes] = field(default_factory=dict)
     waiting: dict[str, set[str]] = field(default_factory=dict)
     written: list[str] = field(default_factory=list)
-    told: dict[str, int] = field(default_factory=dict)
+    sent: dict[str, int] = field(default_factory=dict)
     """How far into `written` each host has been told."""
 
-    def news(self, host: str) -> list[str]:
-        start, self.told[host] = self.told.get(host, 0), len(self.written)
+    def unsent_keys(self, host: str) -> list[str]:
+        start, self.sent[host] = self.sent.get(host, 0), len(self.written)
         return [key for key in self.written[start:] if key in self.values]
 
 
@@ -42,7 +42,7 @@ class Store:
             return [(host, StoreDeleted(name, key))]
         if key in scope.values:
             # A member goes on to read the whole scope, so send that ahead and save the round trips.
-            keys = [*(each for each in scope.news(host) if each != key), key]
+            keys = [*(each for each in scope.unsent_keys(host) if each != key), key]
             return [(host, StoreValue(name, each, scope.values[each])) for each in keys]
         if request.wait:
             scope.waiting.setdefault(key, set()).add(host)

@@ -89,8 +89,8 @@ def check_cuda(host: HostPlan, tensorflow: Package) -> Iterator[Finding]:
     for gpu in host.gpus:
         kinds.setdefault((gpu.name, capability_of(gpu)), set()).add(str(gpu.index))
     for (card, capability), indices in kinds.items():
-        if capability and (verdict := _judge_card(capability, cuda, tensorflow)):
-            level, why, fix = verdict
+        if capability and (problem := _card_problem(capability, cuda, tensorflow)):
+            level, why, fix = problem
             which = (
                 f"GPU {fold_numbers(indices)} ({card}, compute capability {_dotted(capability)})"
             )
@@ -99,7 +99,7 @@ def check_cuda(host: HostPlan, tensorflow: Package) -> Iterator[Finding]:
     yield from _libraries(host, name, cuda, build.get("cudnn_version"))
 
 
-def _judge_card(card: Version, cuda: Version, tensorflow: Package) -> tuple[str, str, str] | None:
+def _card_problem(card: Version, cuda: Version, tensorflow: Package) -> tuple[str, str, str] | None:
     built = [
         (kind, divmod(int(number), 10))
         for kind, _, number in (each.partition("_") for each in tensorflow.build["capabilities"])

@@ -13,11 +13,11 @@ from hvdlaunch.shared.protocol.facts import Gpu
 def check_gpus(plan: LaunchPlan) -> Iterator[Finding]:
     owners: dict[tuple[str, str], str] = {}
     for host in plan.hosts:
-        twins = {
+        same_machine = {
             owners.setdefault((host.facts.network_id, gpu.uuid), host.name) for gpu in host.gpus
         }
-        for twin in sorted(twins - {host.name}):
-            message = f"it is the same machine as {twin}, so two ranks would share a GPU"
+        for other in sorted(same_machine - {host.name}):
+            message = f"it is the same machine as {other}, so two ranks would share a GPU"
             yield Finding(host.name, "same-machine", "error", message, "list the machine once")
         if plan.device == "gpu":
             yield from _lost(host)

@@ -47,7 +47,7 @@ class Ownership:
     def note_applied(self, options: Iterable[str]) -> None:
         self._unclaimed -= set(options)
 
-    def judge(self, rate: float | None) -> list[str]:
+    def check(self, rate: float | None) -> list[str]:
         """Raise if training would be wrong; return warnings. `rate` is an optimizer's, if seen."""
         plan = self._plan
         unclaimed, self._unclaimed = sorted(self._unclaimed), set()

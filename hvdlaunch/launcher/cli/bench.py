@@ -18,7 +18,7 @@ from hvdlaunch.launcher.tools.bench import advice, bench
     "--seconds", metavar="N", default="10", help="Time each trial this long. [default: 10]"
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-def command(words: tuple[str, ...], seconds: str, as_json: bool, **flags: Any) -> None:
+def command(argv: tuple[str, ...], seconds: str, as_json: bool, **flags: Any) -> None:
     """Measure throughput on 1 rank, on 1 host and on all hosts.
 
     COMMAND runs until its updates have been timed, and is then killed. With no COMMAND here or in
@@ -27,7 +27,7 @@ def command(words: tuple[str, ...], seconds: str, as_json: bool, **flags: Any) -
     duration = values.positive(values.Value(seconds, "--seconds"))
     console = Console()
     try:
-        trials = bench(spec_from(flags, words), duration, console)
+        trials = bench(spec_from(flags, argv), duration, console)
     finally:
         console.flush()
     efficiencies = [each.per_second / each.ranks / trials[0].per_second for each in trials]

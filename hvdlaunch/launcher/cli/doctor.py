@@ -30,13 +30,13 @@ _FOR_THE_TRIAL = {
 @with_flags(PLACE_OPTIONS | _FOR_THE_TRIAL)
 @click.command("doctor", context_settings=ENDS_AT_THE_COMMAND)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-@click.argument("words", nargs=-1, metavar="[--] [COMMAND]...")
-def command(words: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+@click.argument("argv", nargs=-1, metavar="[--] [COMMAND]...")
+def command(argv: tuple[str, ...], as_json: bool, **flags: Any) -> int:
     """Examine the hosts: software, a computation on every GPU, and an allreduce across them all.
 
     COMMAND is not run. Its files are checked.
     """
-    spec = spec_from(flags, words)
+    spec = spec_from(flags, argv)
     findings = list(dict.fromkeys(examine(spec, DebugLog.outside_a_run(spec.debug, say))))
     if as_json:
         each = [fold_findings([finding])[0]._asdict() for finding in findings]

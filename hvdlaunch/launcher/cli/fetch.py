@@ -23,6 +23,6 @@ def command(name: str | None, paths: tuple[str, ...]) -> int:
     complete = fetch(
         Run(run.folder),
         list(paths),
-        lambda words: click.echo(printable("hvdlaunch: " + words), err=True),
+        lambda text: click.echo(printable("hvdlaunch: " + text), err=True),
     )
     return 0 if complete else EXIT_UNAVAILABLE

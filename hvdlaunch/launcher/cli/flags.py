@@ -43,7 +43,7 @@ class JobCommand(click.Command):
         super().__init__(*arguments, **keywords)
         self.context_settings = ENDS_AT_THE_COMMAND
         self.params.append(
-            click.Argument(["words"], nargs=-1, metavar="[--] [COMMAND]...", shell_complete=_files)
+            click.Argument(["argv"], nargs=-1, metavar="[--] [COMMAND]...", shell_complete=_files)
         )
         horovodrun.with_horovodrun_flags(with_flags(ALL_OPTIONS)(self))
 
@@ -90,14 +90,14 @@ class _Flag(click.Option):
 
 
 def _flag(key: str, option: Option) -> click.Option:
-    words = option.help
+    help_text = option.help
     default = _DEFAULTS.get(key)
     if default and isinstance(default, (str, float, int)):
-        words += f" [default: {str(default).removesuffix('.0')}]"
+        help_text += f" [default: {str(default).removesuffix('.0')}]"
     names = [*(option.flags or ()), key]
     if option.metavar is None:
-        return click.Option(names, is_flag=True, help=words, hidden=option.hidden)
-    return _Flag(names, metavar=option.metavar, multiple=True, help=words, hidden=option.hidden)
+        return click.Option(names, is_flag=True, help=help_text, hidden=option.hidden)
+    return _Flag(names, metavar=option.metavar, multiple=True, help=help_text, hidden=option.hidden)
 
 
 def given(

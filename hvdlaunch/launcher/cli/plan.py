@@ -20,9 +20,9 @@ from hvdlaunch.shared.text import printable
 @click.option(
     "--offline", is_flag=True, help="Contact no host. Each then needs its count of ranks."
 )
-def command(words: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) -> None:
+def command(argv: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) -> None:
     """Show the ranks, devices, arithmetic and commands that train would use. Starts no rank."""
-    spec = spec_from(flags, words)
+    spec = spec_from(flags, argv)
     run = RunDirectory(spec).identity
     if offline and spec.trainer:
         from hvdlaunch.launcher.prepare.trainer import inspect_trainer

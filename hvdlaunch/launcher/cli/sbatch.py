@@ -64,7 +64,7 @@ def command(split: script.Split, /, only_print: bool, **flags: Any) -> None:
 
     program = os.path.join(os.path.dirname(sys.executable), "hvdlaunch")
     launch = [program] if os.path.exists(program) else [sys.executable, "-m", "hvdlaunch"]
-    launch += ["train", *(word for word in split.ours if word != "--print")]
+    launch += ["train", *(argument for argument in split.ours if argument != "--print")]
     text = script.job_script(slurm, os.getcwd(), launch, split.command)
     if only_print:
         click.echo(printable(text) if sys.stdout.isatty() else os.fsencode(text), nl=False)

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from hvdlaunch.errors import UsageError
-from hvdlaunch.host.install.install import DEFAULT_TENSORFLOW, Wishes, finish, prepare
+from hvdlaunch.host.install.install import DEFAULT_TENSORFLOW, SetupOptions, finish, prepare
 from hvdlaunch.host.install.steps import Steps
 from hvdlaunch.host.install.target import Target
 from hvdlaunch.launcher.cli.flags import PLACE_OPTIONS, given, with_flags
@@ -54,31 +54,31 @@ def command(tensorflow: str, gpu: bool | None, cuda_arch: str, mpi: bool, **flag
     if listed and gpu is False:
         raise UsageError("--cuda-arch and --cpu contradict each other", "keep one of them")
     version = _version(values.Value(tensorflow, "--tensorflow"))
-    wishes = Wishes(
+    options = SetupOptions(
         version, True if listed else gpu, list(map(int, re.findall(r"\d+", listed))), mpi
     )
     chosen = given(flags)
     console = Console()
     try:
         if chosen.keys() & SOURCE_OPTIONS.keys():
-            hosts = provision(load_spec(chosen), wishes, console)
+            hosts = provision(load_spec(chosen), options, console)
             prove(hosts, mpi, console)
             console.say(f"ready: {fold(host.name for host in hosts)}")
         elif chosen.keys() - {"python"}:
             raise UsageError("options for hosts are given, but no host", "add --hosts")
         else:
             _set_up_here(
-                values.word(chosen["python"]) if chosen else sys.executable, wishes, console
+                values.word(chosen["python"]) if chosen else sys.executable, options, console
             )
     finally:
         console.flush()
 
 
-def _set_up_here(python: str, wishes: Wishes, console: Console) -> None:
+def _set_up_here(python: str, options: SetupOptions, console: Console) -> None:
     steps = Steps(console.say)
     target = Target(os.path.expanduser(python), steps)
     console.say(f"setting up {target.python}; the log is {steps.log}")
-    finish(prepare(target, steps, wishes), target, steps, wishes)
-    prove([HostSpec("localhost", python=target.python, workdir="/")], wishes.mpi, console)
+    finish(prepare(target, steps, options), target, steps, options)
+    prove([HostSpec("localhost", python=target.python, workdir="/")], options.mpi, console)
     versions = map(target.version_of, ("tensorflow", "horovod"))
     console.say("ready: TensorFlow {}, Horovod {}".format(*versions))

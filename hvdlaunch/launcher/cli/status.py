@@ -6,7 +6,7 @@ import json
 
 import click
 
-from hvdlaunch.launcher.attempt.monitor import progress_in_words
+from hvdlaunch.launcher.attempt.monitor import describe_progress
 from hvdlaunch.launcher.runs.mirror import open_run
 from hvdlaunch.shared.text import count, printable
 
@@ -25,7 +25,7 @@ def command(name: str | None, as_json: bool, stacks: bool) -> None:
         click.echo(json.dumps(status))
         return
     lines = [
-        f"{status['name']}: {progress_in_words(status.get('phase') or status['state'], status)}",
+        f"{status['name']}: {describe_progress(status.get('phase') or status['state'], status)}",
         f"  {count(status['size'], 'rank')}, attempt {status['attempt']}, in {status['run_dir']}",
         status["report"] and "  " + status["report"],
         status["state"] == "lost" and "  Its launcher is gone, so the hosts have ended its ranks.",

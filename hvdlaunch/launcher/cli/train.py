@@ -20,7 +20,7 @@ from hvdlaunch.launcher.spec.model import JobSpec
 
 
 @click.command("train", cls=JobCommand)
-def command(words: tuple[str, ...], **flags: Any) -> int:
+def command(argv: tuple[str, ...], **flags: Any) -> int:
     """Run COMMAND once for each GPU of the hosts, as one Horovod job.
 
     Options end at the first word that is not one. With no COMMAND here or in the spec, the
@@ -33,16 +33,16 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
                 "warning: hvdlaunch needs no `srun`; only the first task runs the job", err=True
             )
         return 0
-    spec = spec_from(flags, words)
+    spec = spec_from(flags, argv)
     if spec.head:
         from hvdlaunch.launcher.cli.onhead import train_on_head
 
         return train_on_head(spec)
-    let_go = detach() if spec.detach else lambda console, folder: None
+    release_terminal = detach() if spec.detach else lambda console, folder: None
     console = Console()
     try:
         try:
-            outcome = train(spec, console, lambda folder: let_go(console, folder))
+            outcome = train(spec, console, lambda folder: release_terminal(console, folder))
         except Interrupted as stop:
             outcome = Outcome("stopped", stop.status, stop.message, cause=stop.cause)
         if outcome.state == "failed":
@@ -50,17 +50,17 @@ def command(words: tuple[str, ...], **flags: Any) -> int:
         else:
             console.say(outcome.report)
         if outcome.state == "stopped":
-            _carry_on_in_slurm(spec, outcome, console)
+            _continue_in_slurm(spec, outcome, console)
     finally:
         console.flush()
     return outcome.status
 
 
-def _carry_on_in_slurm(spec: JobSpec, outcome: Outcome, console: Console) -> None:
+def _continue_in_slurm(spec: JobSpec, outcome: Outcome, console: Console) -> None:
     if node := spec.hosts[0].slurm:
         warned = outcome.status == EXIT_DRAINED and outcome.cause != STOP_CAUSE
         try:
-            if batchjob.carry_on(node.job, warned, spec.max_requeues, console.say):
+            if batchjob.requeue_or_resubmit(node.job, warned, spec.max_requeues, console.say):
                 console.flush()
                 batchjob.await_requeue()
         except HostError as error:

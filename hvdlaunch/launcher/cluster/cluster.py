@@ -112,11 +112,11 @@ class Cluster:
         # Links time out by themselves, but for a name look-up, which nothing can interrupt.
         deadline = time.monotonic() + seconds + 1
         while starting:
-            off = problems and not wait_for_all
-            if off and not logging_in:  # The job is off. Others may fail alike in a moment.
+            giving_up = problems and not wait_for_all
+            if giving_up and not logging_in:  # The job is off. Others may fail alike in a moment.
                 deadline = min(deadline, time.monotonic() + 1)
-            patient = not (logging_in or off)
-            name, message = self.receive_unless_signalled(None if patient else deadline)
+            no_deadline = not (logging_in or giving_up)
+            name, message = self.receive_unless_signalled(None if no_deadline else deadline)
             if isinstance(message, Timeout):
                 problem = f"no answer within {seconds:g} s", "check that `ssh HOST true` returns"
                 problems.update(dict.fromkeys(logging_in, problem))
@@ -177,11 +177,11 @@ class Cluster:
         except queue.Empty:
             return "", Timeout()
 
-    def release(self, names: Iterable[str], patience: float = _CLOSING_SECONDS) -> None:
+    def release(self, names: Iterable[str], timeout: float = _CLOSING_SECONDS) -> None:
         links = [self._links.pop(name) for name in names]
         for link in links:
-            link.hang_up()
-        deadline = time.monotonic() + patience
+            link.disconnect()
+        deadline = time.monotonic() + timeout
         for link in links:
             link.close(deadline - time.monotonic())
 

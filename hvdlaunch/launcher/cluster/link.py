@@ -57,7 +57,7 @@ class Link:
         self._outgoing: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._pipe: Pipe | None = None
         self.over = False
-        self._silent_beats = 0
+        self._missed_beats = 0
         self._listening = False
         if log.enabled:
             self.send(StartDebugLog())
@@ -72,23 +72,23 @@ class Link:
     def beat(self) -> None:
         if self.ready and not self.over:
             self._outgoing.put(Beat())
-            self._silent_beats += self._listening  # Time spent on our own disk is not its silence.
-            if self._silent_beats > wire.SILENT_BEATS:
+            self._missed_beats += self._listening  # Time spent on our own disk is not its silence.
+            if self._missed_beats > wire.SILENT_BEATS:
                 seconds = wire.SILENT_BEATS * wire.HEARTBEAT_SECONDS
-                self._lose(
+                self._report_lost(
                     f"nothing was heard from it for {seconds:g} s", "check it and the network"
                 )
                 self.close(0)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Tell the agent to abort whatever runs, and to leave."""
         self.over = True
         self._outgoing.put(None)
 
-    def close(self, patience: float) -> None:
-        self.hang_up()
+    def close(self, timeout: float) -> None:
+        self.disconnect()
         if self.ready:
-            self._reader.join(max(0.0, patience))
+            self._reader.join(max(0.0, timeout))
         if self._pipe:
             self._pipe.close()
 
@@ -98,11 +98,11 @@ class Link:
                 self._log.note_message(f"from {self.host.name}", message)
             self._inbox.put((self.host.name, message))
 
-    def _lose(self, reason: str, fix: str | None) -> None:
+    def _report_lost(self, reason: str, fix: str | None) -> None:
         self._post(Lost(reason, fix))
-        self.hang_up()
+        self.disconnect()
 
-    def _hold(self, pipe: Pipe) -> None:
+    def _set_pipe(self, pipe: Pipe) -> None:
         self._pipe = pipe
         if self.over:
             pipe.close()
@@ -110,26 +110,28 @@ class Link:
 
     def _run(self, seconds: float) -> None:
         try:
-            pipe, data = connect(self.host, seconds, self._hold, lambda: self._post(LoggedIn()))
+            pipe, data = connect(self.host, seconds, self._set_pipe, lambda: self._post(LoggedIn()))
             self.ready = True
             threading.Thread(target=self._write, args=(pipe,), daemon=True).start()
             self._post(Ready())
             self._read(pipe, data)
-            if "Traceback (most recent call last)" in (errors := pipe.last_words()):
+            if "Traceback (most recent call last)" in (errors := pipe.stderr_tail()):
                 raise self._log.internal_error("its agent crashed", errors, self.host.name)
-            self._lose(
+            self._report_lost(
                 "its agent died, or the connection broke" + quoted_lines(errors),
                 "check whether the host restarted, ran out of memory or lost its network",
             )
         except LaunchError as error:
-            self._lose(error.message, error.fix)
+            self._report_lost(error.message, error.fix)
         except wire.WireError as error:
-            self._lose(f"the connection carried stray text ({error})", "stop whatever prints it")
+            self._report_lost(
+                f"the connection carried stray text ({error})", "stop whatever prints it"
+            )
         except Exception as error:  # A thread that died in silence would leave the job hanging.
             bug = self._log.internal_error(
                 f"the connection failed: {error!r}", traceback.format_exc()
             )
-            self._lose(bug.message, bug.fix)
+            self._report_lost(bug.message, bug.fix)
 
     def _read(self, pipe: Pipe, data: bytes) -> None:
         decoder = wire.Decoder()
@@ -143,7 +145,7 @@ class Link:
                     self._post(message)
             self._listening = True
             data = pipe.read()
-            self._listening, self._silent_beats = False, 0
+            self._listening, self._missed_beats = False, 0
             if not data:
                 return
 

@@ -12,7 +12,7 @@ import threading
 import time
 
 from hvdlaunch.launcher.attempt.attempt import Attempt
-from hvdlaunch.launcher.attempt.monitor import progress_in_words
+from hvdlaunch.launcher.attempt.monitor import describe_progress
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.runs.paths import Request, RunPaths
@@ -76,7 +76,7 @@ class Control:
     def _publish(self) -> None:
         attempt = self._attempt
         phase, progress = (attempt.phase, attempt.progress) if attempt else ("starting", {})
-        self._console.show_status(progress_in_words(phase, progress))
+        self._console.show_status(describe_progress(phase, progress))
         live = {
             "time": time.time(),
             "machine": os.uname().nodename,

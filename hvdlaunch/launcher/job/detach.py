@@ -26,7 +26,7 @@ def detach() -> Callable[[Console, str], None]:
     os.close(reading)
     os.setsid()
 
-    def let_go(console: Console, folder: str) -> None:
+    def release_terminal(console: Console, folder: str) -> None:
         console.say(
             f"detached; see `hvdlaunch status {os.path.basename(folder)}`, and `logs` or `stop`"
         )
@@ -41,4 +41,4 @@ def detach() -> Callable[[Console, str], None]:
         with contextlib.suppress(OSError):
             os.write(writing, b"!")
 
-    return let_go
+    return release_terminal

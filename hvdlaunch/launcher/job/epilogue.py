@@ -6,36 +6,38 @@ import os
 from collections.abc import Sequence
 
 from hvdlaunch.launcher.attempt.events import Outcome
-from hvdlaunch.launcher.job.restarts import Past
+from hvdlaunch.launcher.job.restarts import FinishedAttempt
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.shared.protocol.reports import Checkpointing, Saved
 
 
-def epilogue(spec: JobSpec, folder: str, history: Sequence[Past], outcome: Outcome) -> str:
-    words = ""
+def epilogue(
+    spec: JobSpec, folder: str, history: Sequence[FinishedAttempt], outcome: Outcome
+) -> str:
+    text = ""
     if outcome.state == "stopped":
         where = (
             f"--run-dir {spec.run_dir}" if spec.run_dir else f"--name {os.path.basename(folder)}"
         )
-        saves = spec.trainer or any(past.has(Checkpointing) for past in history)
+        saves = spec.trainer or any(attempt.has(Checkpointing) for attempt in history)
         how = "To resume" if saves else "If the script can resume from checkpoints of its own"
-        words += f"\n  {how}, run the same command with {where}"
-        words += " and without --fresh" * spec.fresh
+        text += f"\n  {how}, run the same command with {where}"
+        text += " and without --fresh" * spec.fresh
     saved = [
-        (past, event.what.path, event.time)
-        for past in history
-        for event in past.events
+        (attempt, event.what.path, event.time)
+        for attempt in history
+        for event in attempt.events
         if isinstance(event.what, Saved)
     ]
     if saved:
-        past, path, when = saved[-1]
-        first = past.plan.hosts[0]
+        attempt, path, when = saved[-1]
+        first = attempt.plan.hosts[0]
         if not first.spec.slurm and (
             first.spec.is_head or not (first.spec.is_local or _is_here(path, when))
         ):
-            words += f"\n  {os.path.relpath(path, first.facts.workdir)} is on {first.name}; "
-            words += "`hvdlaunch fetch` copies what was saved to this machine"
-    return words
+            text += f"\n  {os.path.relpath(path, first.facts.workdir)} is on {first.name}; "
+            text += "`hvdlaunch fetch` copies what was saved to this machine"
+    return text
 
 
 def _is_here(path: str, saved: float) -> bool:

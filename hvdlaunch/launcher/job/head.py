@@ -127,10 +127,10 @@ def main() -> None:
     spec = JobSpec(**fields | {"hosts": hosts, "given": given, "trainer": trainer})
     os.chdir(os.path.expanduser("~"))
     os.environ.pop("SSH_AUTH_SOCK", None)  # A forwarded agent would go with the laptop.
-    let_go = detach()
+    release_terminal = detach()
     console = Console()
     try:
-        outcome = train(spec, console, lambda folder: let_go(console, folder))
+        outcome = train(spec, console, lambda folder: release_terminal(console, folder))
         console.say(outcome.report)
     except LaunchError as error:
         console.write(f"error: {error}")

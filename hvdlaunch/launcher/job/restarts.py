@@ -14,11 +14,11 @@ from hvdlaunch.shared.protocol import reports, wire
 
 # An agent that hears nothing gives up one beat after its tenth, and takes 2.5 s to kill its ranks.
 FENCE_SECONDS = (wire.SILENT_BEATS + 1) * wire.HEARTBEAT_SECONDS + 3
-_FRUITLESS_IN_A_ROW = 3
+_MAX_WITHOUT_PROGRESS = 3
 _LONG_ENOUGH_SECONDS = 600  # to count as progress in a job whose checkpoints we do not hear of
 
 
-class Past(NamedTuple):
+class FinishedAttempt(NamedTuple):
     """One finished attempt."""
 
     plan: LaunchPlan
@@ -41,7 +41,7 @@ class Past(NamedTuple):
         return [event.host for event in self.events if isinstance(event.what, Lost)]
 
 
-def allowance(spec: JobSpec) -> int:
+def restart_limit(spec: JobSpec) -> int:
     """--min-ranks alone allows a restart for each host that may be lost."""
     return (
         len(spec.hosts)
@@ -50,47 +50,54 @@ def allowance(spec: JobSpec) -> int:
     )
 
 
-def _fruitless(history: Sequence[Past]) -> int:
+def _attempts_without_progress(history: Sequence[FinishedAttempt]) -> int:
     return next(
-        (count for count, past in enumerate(reversed(history)) if past.progressed), len(history)
+        (count for count, attempt in enumerate(reversed(history)) if attempt.progressed),
+        len(history),
     )
 
 
-def refusal(spec: JobSpec, history: Sequence[Past]) -> str | None:
+def why_not_restart(spec: JobSpec, history: Sequence[FinishedAttempt]) -> str | None:
     """Why the failed job is not started again, if it is not."""
     if history[-1].outcome.cause == "check":
         return "it would fail in the same way"
-    if len(history) > allowance(spec):
+    if len(history) > restart_limit(spec):
         return f"it has been restarted {len(history) - 1} times"
-    if _fruitless(history) >= _FRUITLESS_IN_A_ROW:
-        return f"it has failed {_FRUITLESS_IN_A_ROW} times in a row with no progress"
+    if _attempts_without_progress(history) >= _MAX_WITHOUT_PROGRESS:
+        return f"it has failed {_MAX_WITHOUT_PROGRESS} times in a row with no progress"
     return None
 
 
-def delay(history: Sequence[Past]) -> float:
+def delay(history: Sequence[FinishedAttempt]) -> float:
     """A lost host's ranks must be dead before others write the same checkpoints."""
-    return max(3.0 * (_fruitless(history) - 1), FENCE_SECONDS if history[-1].lost else 0)
+    return max(
+        3.0 * (_attempts_without_progress(history) - 1), FENCE_SECONDS if history[-1].lost else 0
+    )
 
 
-def checkpoint_folder(history: Sequence[Past]) -> str | None:
+def checkpoint_folder(history: Sequence[FinishedAttempt]) -> str | None:
     """Where the library is known to have saved, so that a restart must find a checkpoint there."""
     paths = [
-        saved.path for past in history for saved in messages_in(past.events, reports.Checkpointed)
+        saved.path
+        for attempt in history
+        for saved in messages_in(attempt.events, reports.Checkpointed)
     ]
     return paths[-1].rpartition("/")[0] if paths else None
 
 
-def resized(spec: JobSpec, first: Past, present: Collection[str], size: int) -> tuple[JobSpec, str]:
+def resized(
+    spec: JobSpec, first: FinishedAttempt, present: Collection[str], size: int
+) -> tuple[JobSpec, str]:
     """The job on `size` ranks of the hosts that are present, and what that does to the batch."""
     batch = first.plan.scaling.batch
     steps, left = divmod(batch.ranks * batch.accumulate, size)
     applied = any(
         "accumulate" in each.options for each in messages_in(first.events, reports.Applied)
     )
-    if not left and (applied or any("{accumulate}" in word for word in spec.command)):
-        accumulate, words = steps, f"the effective batch is kept by accumulating {steps} steps"
+    if not left and (applied or any("{accumulate}" in argument for argument in spec.command)):
+        accumulate, effect = steps, f"the effective batch is kept by accumulating {steps} steps"
     else:
-        accumulate, words = (
+        accumulate, effect = (
             batch.accumulate,
             "the effective batch changes, so the rate is derived anew",
         )
@@ -102,4 +109,4 @@ def resized(spec: JobSpec, first: Past, present: Collection[str], size: int) -> 
         accumulate=accumulate,
         global_batch_size=None,
     )
-    return smaller, words
+    return smaller, effect

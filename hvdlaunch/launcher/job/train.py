@@ -57,7 +57,7 @@ class _Job:
     ) -> None:
         self._spec, self._run, self._cluster = spec, run, cluster
         self._control, self._console = control, console
-        self.history: list[restarts.Past] = []
+        self.history: list[restarts.FinishedAttempt] = []
         self._with_first_disk: set[str] = set()
 
     def run(self, on_start: Callable[[str], None]) -> Outcome:
@@ -75,8 +75,10 @@ class _Job:
             return Outcome("failed", error.status, error.message, error.fix, cause="check")
 
     def _attempts(self, plan: LaunchPlan) -> Outcome:
-        while (outcome := self._attempt(plan)).state == "failed" and restarts.allowance(self._spec):
-            if why_not := restarts.refusal(self._spec, self.history):
+        while (outcome := self._attempt(plan)).state == "failed" and restarts.restart_limit(
+            self._spec
+        ):
+            if why_not := restarts.why_not_restart(self._spec, self.history):
                 return outcome._replace(report=f"{outcome.report}\n  Not restarted: {why_not}.")
             self._console.warn(str(LaunchError(outcome.report, outcome.fix)))
             plan = self._next_plan()
@@ -124,7 +126,7 @@ class _Job:
         if outcome.rank is not None:
             log = paths.rank_log(plan.run.attempt, outcome.rank)
             outcome = outcome._replace(report=f"{outcome.report}\n  log: {log}")
-        self.history.append(restarts.Past(plan, attempt.events, outcome))
+        self.history.append(restarts.FinishedAttempt(plan, attempt.events, outcome))
         self._run.end(outcome)
         return outcome
 
@@ -134,7 +136,7 @@ class _Job:
         seconds = restarts.delay(self.history)
         why = ", when the lost host must have killed its ranks" if self.history[-1].lost else ""
         self._console.say(
-            f"restart {len(self.history)} of {restarts.allowance(spec)} in {seconds:g} s{why}"
+            f"restart {len(self.history)} of {restarts.restart_limit(spec)} in {seconds:g} s{why}"
         )
         cluster.pause(time.monotonic() + seconds)
 
@@ -154,15 +156,15 @@ class _Job:
             )
             too_few = HostError(f"{count(size, 'rank')} would be left, and {floor}")
             raise HostError.combining([folded(absent, HostError), too_few])
-        self._check_reach(present)
+        self._check_checkpoint_reachable(present)
         spec, effect = restarts.resized(spec, first, present, size)
         self._console.say(f"going on without {fold(absent)}: {effect}")
         return spec
 
-    def _check_reach(self, present: list[str]) -> None:
+    def _check_checkpoint_reachable(self, present: list[str]) -> None:
         """The library keeps a copy on every disk. Other scripts save where their rank 0 runs."""
         if (
-            not any(past.has(Checkpointing) for past in self.history)
+            not any(attempt.has(Checkpointing) for attempt in self.history)
             and present[0] not in self._with_first_disk
         ):
             raise HostError(
@@ -173,14 +175,14 @@ class _Job:
 
 
 def _notify(command: str, outcome: Outcome, console: Console) -> None:
-    told = {
+    variables = {
         "STATE": outcome.state,
         "STATUS": outcome.status,
         "REPORT": outcome.report,
         "RUN_DIR": outcome.run_dir,
     }
     env = os.environ | {
-        f"HVDLAUNCH_{name}": str(value).replace("\0", "") for name, value in told.items()
+        f"HVDLAUNCH_{name}": str(value).replace("\0", "") for name, value in variables.items()
     }
     try:
         subprocess.run(

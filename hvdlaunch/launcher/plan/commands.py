@@ -25,31 +25,31 @@ def script_of(command: Sequence[str]) -> str | None:
 
 
 def rank_commands(plan: LaunchPlan, host: HostPlan) -> Iterator[tuple[RankPlan, list[str]]]:
-    words = list(plan.spec.command) or [f"{host.facts.bundle}/{_EXAMPLE}"]
-    interpreter = [host.facts.python] if uses_job_interpreter(words) else []
-    words = words[1:] if words[0] in _INTERPRETERS else words
+    argv = list(plan.spec.command) or [f"{host.facts.bundle}/{_EXAMPLE}"]
+    interpreter = [host.facts.python] if uses_job_interpreter(argv) else []
+    argv = argv[1:] if argv[0] in _INTERPRETERS else argv
     if plan.trainer:
-        words = changed(words, plan.trainer.changes[host.name])
+        argv = changed(argv, plan.trainer.changes[host.name])
         if plan.trainer.config and plan.spec.trainer:
-            words = _with_config(words, plan.spec.trainer.config_files or "")
+            argv = _with_config(argv, plan.spec.trainer.config_files or "")
     if plan.run.attempt:
-        words = changed(words, plan.spec.resume_args)
+        argv = changed(argv, plan.spec.resume_args)
     shared = job_values(plan)
     for rank in host.ranks:
         values = shared | rank_values(plan, host, rank)
-        yield rank, interpreter + [fill(word, values) for word in words]
+        yield rank, interpreter + [fill(argument, values) for argument in argv]
 
 
-def _with_config(words: list[str], flag: str) -> list[str]:
+def _with_config(argv: list[str], flag: str) -> list[str]:
     """Ours comes after the user's files, and before a subcommand that may follow them."""
     path = RunPaths("{run_dir}").preset_config
-    span, files = span_of(words, flag), config_files(words, flag)
+    span, files = span_of(argv, flag), config_files(argv, flag)
     if span is None:
-        return [*words, flag, path]
-    after = span.stop if "=" in words[span.start] else span.start + 1 + len(files)
-    return [*words[: span.start], flag, *files, path, *words[after:]]
+        return [*argv, flag, path]
+    after = span.stop if "=" in argv[span.start] else span.start + 1 + len(files)
+    return [*argv[: span.start], flag, *files, path, *argv[after:]]
 
 
-def config_files(words: Sequence[str], flag: str) -> list[str]:
-    listed = values_of(words, flag) or []
+def config_files(argv: Sequence[str], flag: str) -> list[str]:
+    listed = values_of(argv, flag) or []
     return listed[:-1] if listed[1:] and listed[-1].isalpha() else listed  # without a subcommand

@@ -31,16 +31,16 @@ def share_cpus(host: HostPlan) -> Share:
     neighbours: dict[tuple[int, ...], list[int]] = {}
     for rank in ranks:
         neighbours.setdefault(tuple(rank.gpu.near_cpus if rank.gpu else ()), []).append(rank.rank)
-    groups = [
+    pools = [
         (members, [core for core in cores if core[0] in near])
         for near, members in neighbours.items()
     ]
     # Nearness is not worth half of a rank's share, nor can ranks be near to unknown places.
     fair = len(cores) / len(ranks)
-    if any(len(own) < len(members) * max(1, fair / 2 + 0.01) for members, own in groups):
-        groups = [([rank.rank for rank in ranks], list(cores))]
+    if any(len(own) < len(members) * max(1, fair / 2 + 0.01) for members, own in pools):
+        pools = [([rank.rank for rank in ranks], list(cores))]
     cpus = {}
-    for members, own in groups:
+    for members, own in pools:
         for place, member in enumerate(members):
             part = own[len(own) * place // len(members) : len(own) * (place + 1) // len(members)]
             cpus[member] = sorted(cpu for core in part for cpu in core)

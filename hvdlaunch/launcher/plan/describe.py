@@ -16,19 +16,19 @@ PLAN_FORMAT = 1
 def summary(plan: LaunchPlan) -> list[str]:
     """The choices made for the user, where the ranks run, and the arithmetic."""
     kind = {"gpu": "GPU rank", "cpu": "CPU rank"}.get(plan.device, "rank")
-    groups: dict[tuple[int, str | None], list[str]] = {}
+    hosts_by_layout: dict[tuple[int, str | None], list[str]] = {}
     for host in plan.hosts:
         via = host.interface if len(plan.hosts) > 1 else None
-        groups.setdefault((len(host.ranks), via), []).append(host.name)
+        hosts_by_layout.setdefault((len(host.ranks), via), []).append(host.name)
     places = [
         f"{fold(names)}:{ranks}" + (f" via {via}" if via else "")
-        for (ranks, via), names in groups.items()
+        for (ranks, via), names in hosts_by_layout.items()
     ]
     lines = [*plan.notes, f"{count(plan.size, kind)}: " + "; ".join(places)]
     if plan.scaling.batch.per_rank or plan.base_lr or plan.spec.accumulate:
-        lines.append(plan.scaling.batch.in_words())
+        lines.append(plan.scaling.batch.describe())
     if plan.base_lr:
-        lines.append(plan.scaling.in_words(plan.base_lr, plan.spec.warmup_epochs))
+        lines.append(plan.scaling.describe(plan.base_lr, plan.spec.warmup_epochs))
     return lines
 
 

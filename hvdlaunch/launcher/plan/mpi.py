@@ -39,17 +39,21 @@ def mpirun_command(plan: LaunchPlan, scripts: Mapping[str, str]) -> list[str]:
         "oob_tcp_if_include": ",".join(sorted(networks)),
     }
     theirs = plan.spec.mpi_args
-    named = {word.lstrip("-") for word in theirs}  # mpirun refuses a repetition
+    named = {argument.lstrip("-") for argument in theirs}  # mpirun refuses a repetition
     placing = {"bind-to": "none", "map-by": "slot"}
     return [
         *("mpirun", "--allow-run-as-root", "--oversubscribe", "--leave-session-attached"),
-        *(word for name in sorted(placing.keys() - named) for word in ("--" + name, placing[name])),
+        *(
+            argument
+            for name in sorted(placing.keys() - named)
+            for argument in ("--" + name, placing[name])
+        ),
         *("--wdir", "/", "-np", str(plan.size)),
         *("--host", ",".join(f"{alias(plan, host)}:{len(host.ranks)}" for host in plan.hosts)),
         *(
-            word
+            argument
             for name in sorted(settings.keys() - named)
-            for word in ("--mca", name, settings[name])
+            for argument in ("--mca", name, settings[name])
         ),
         *theirs,
         *_stubs(plan, scripts, "OMPI_COMM_WORLD_RANK"),

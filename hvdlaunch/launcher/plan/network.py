@@ -42,7 +42,7 @@ def candidates(
     networks = Counter(network for each in own.values() for network in {i.network for i in each})
     holders = Counter(i.address for each in own.values() for i in each)
 
-    def promise(interface: Interface) -> tuple[bool, int, int, str]:
+    def preference(interface: Interface) -> tuple[bool, int, int, str]:
         private = holders[interface.address] > 1 or bool(_PRIVATE_TO_A_HOST.match(interface.name))
         return private, -networks[interface.network], -interface.speed, interface.network
 
@@ -52,7 +52,7 @@ def candidates(
         return interface.address.startswith("127.") == local
 
     return {
-        host.name: sorted((i for i in own[host.name] if usable(host, i)), key=promise)
+        host.name: sorted((i for i in own[host.name] if usable(host, i)), key=preference)
         for host in hosts
     }
 

@@ -25,14 +25,14 @@ def variable(name: str) -> str:
 
 
 def placeholders_in(spec: JobSpec) -> set[str]:
-    words = [*spec.command, *filter(None, spec.resume_args.values())]
-    return {name for word in words for name in _PLACEHOLDER.findall(word) if name}
+    argv = [*spec.command, *filter(None, spec.resume_args.values())]
+    return {name for argument in argv for name in _PLACEHOLDER.findall(argument) if name}
 
 
-def fill(word: str, values: dict[str, str]) -> str:
-    if "{" not in word:
-        return word
-    return _PLACEHOLDER.sub(lambda match: values[match[1]] if match[1] else match[0], word)
+def fill(argument: str, values: dict[str, str]) -> str:
+    if "{" not in argument:
+        return argument
+    return _PLACEHOLDER.sub(lambda match: values[match[1]] if match[1] else match[0], argument)
 
 
 def check_placeholders(spec: JobSpec, has_lr: bool) -> None:

@@ -22,17 +22,17 @@ _MARKER = "checkpoint"
 class Settings:
     def __init__(self, spec: JobSpec, preset: Preset, texts: Mapping[str, str | None]) -> None:
         """`texts` has the files that have been read so far."""
-        self._words, self._preset = spec.command, preset
+        self._argv, self._preset = spec.command, preset
         self._documents = [_parsed(path, texts.get(path)) for path in self.config_files]
 
     @property
     def config_files(self) -> list[str]:
         flag = self._preset.config_files
-        return config_files(self._words, flag) if flag else []
+        return config_files(self._argv, flag) if flag else []
 
     @property
     def required_files(self) -> list[tuple[str, dict[str, Any]]]:
-        folder = posixpath.dirname(script_of(self._words) or "")
+        folder = posixpath.dirname(script_of(self._argv) or "")
         rules = self._preset.requires
         return [(posixpath.join(folder, path), rule) for rule in rules for path in rule["files"]]
 
@@ -52,8 +52,8 @@ class Settings:
     def stated(self, name: str) -> str | None:
         """What the user wrote. A switch is "true", and YAML's null is empty."""
         if name.startswith("-"):
-            words = values_of(self._words, name)
-            return None if words is None else words[0] if words else "true"
+            arguments = values_of(self._argv, name)
+            return None if arguments is None else arguments[0] if arguments else "true"
         for node in reversed(self._documents):
             try:
                 for key in name.split("."):
@@ -66,8 +66,8 @@ class Settings:
     def is_on(self, name: str) -> bool:
         """A switch that is followed by the word `false` is still on."""
         if name.startswith("-"):
-            span = span_of(self._words, name)
-            written = span and (self._words[span.start].partition("=")[2] or "true")
+            span = span_of(self._argv, name)
+            written = span and (self._argv[span.start].partition("=")[2] or "true")
         else:
             written = self.stated(name)
         return str(written or "false").lower() not in ("false", "0")

@@ -121,7 +121,7 @@ class _Planner:
             batch = resolve_batch(size, per_rank, spec.accumulate, spec.global_batch_size)
             if batch.accumulate > 1 and "accumulate" not in placeholders_in(spec):
                 raise UsageError(
-                    f"{preset.name} cannot accumulate, as in {batch.in_words()}",
+                    f"{preset.name} cannot accumulate, as in {batch.describe()}",
                     "leave out --accumulate, and give either --batch-size or --global-batch-size",
                 )
         elif not per_rank:
@@ -201,7 +201,7 @@ class _Planner:
         unit = batch.per_rank * self._size
         if rows < unit:
             raise UsageError(
-                f"{count(rows, 'row')} cannot fill one step: {batch.in_words()}",
+                f"{count(rows, 'row')} cannot fill one step: {batch.describe()}",
                 "use a smaller batch, or fewer ranks",
             )
         if rows % unit:

@@ -34,14 +34,14 @@ def stage_shards(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[s
     for name, path in paths.items():
         report = _agreed(path, {host: own[name] for host, own in reports.items()})
         checksums[name] = report.sha256
-        words = f"{path}: {count(report.rows, 'row')}, "
+        message = f"{path}: {count(report.rows, 'row')}, "
         if name in plan.spec.data:
-            words += f"{report.most:,} for each rank"
+            message += f"{report.most:,} for each rank"
         else:
-            words += "each on exactly one rank"
-        words += f", balanced by {report.balanced_by}" if report.balanced_by else ""
-        words += f"; {count(report.repeated, 'row')} repeated" if report.repeated else ""
-        console.say("; ".join([words, *report.notes]))
+            message += "each on exactly one rank"
+        message += f", balanced by {report.balanced_by}" if report.balanced_by else ""
+        message += f"; {count(report.repeated, 'row')} repeated" if report.repeated else ""
+        console.say("; ".join([message, *report.notes]))
     return checksums
 
 

@@ -73,11 +73,11 @@ def _walk(folder: Path, rules: Rules) -> Iterator[Path]:
     rules = rules + _rules_in(folder)
     for path in sorted(folder.iterdir()):
         slash = "/" if path.is_dir() else ""
-        verdicts = (
+        ignored = (
             own.check_file(f"{path.relative_to(base)}{slash}").include
             for base, own in reversed(rules)
         )
-        if path.name in _NEVER or next((each for each in verdicts if each is not None), False):
+        if path.name in _NEVER or next((each for each in ignored if each is not None), False):
             continue
         if not os.access(path, os.R_OK):
             continue
@@ -89,11 +89,11 @@ def _walk(folder: Path, rules: Rules) -> Iterator[Path]:
 
 def skipped_inputs(spec: JobSpec, files: dict[str, int]) -> list[str]:
     """What the command or the data options name here, but will not be sent."""
-    words = [word.rpartition("=")[2] for word in spec.command]
+    arguments = [argument.rpartition("=")[2] for argument in spec.command]
     named = [
         *spec.data.values(),
         *spec.eval_data.values(),
-        *(part for word in words for part in word.split(",")),
+        *(part for argument in arguments for part in argument.split(",")),
     ]
     skipped = []
     for name in dict.fromkeys(named):
@@ -129,11 +129,11 @@ def sync(
     def alike(
         paths_of: Callable[[SyncChanges], Sequence[str]],
     ) -> Iterable[tuple[tuple[str, ...], list[str]]]:
-        groups: dict[tuple[str, ...], list[str]] = {}
+        hosts_by_paths: dict[tuple[str, ...], list[str]] = {}
         for name, answer in answers.items():
             if paths_of(answer):
-                groups.setdefault(tuple(paths_of(answer)), []).append(name)
-        return groups.items()
+                hosts_by_paths.setdefault(tuple(paths_of(answer)), []).append(name)
+        return hosts_by_paths.items()
 
     for paths, names in alike(lambda changes: changes.kept):
         console.say(f"{fold(names)}: keeping {_some(paths)}, changed there and not here")
@@ -168,11 +168,11 @@ def stale_script(plan: LaunchPlan) -> str | None:
         return None
     script = script_of(plan.spec.command)
     ours = script and checksum(script)
-    odd = [
+    stale = [
         host.name
         for host in plan.hosts
         if ours and not host.spec.workdir and not ours.startswith(host.facts.script_checksum or "")
     ]
-    if not odd:
+    if not stale:
         return None
-    return f"{script} on {fold(odd)} differs from the one here\n  fix: add --sync to send this one"
+    return f"{script} on {fold(stale)} differs from the one here\n  fix: add --sync to send this one"

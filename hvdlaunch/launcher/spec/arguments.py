@@ -6,47 +6,50 @@ import re
 from collections.abc import Mapping, Sequence
 
 
-def _is_flag(word: str) -> bool:
-    return bool(re.match(r"--?[A-Za-z]", word))
+def _is_flag(argument: str) -> bool:
+    return bool(re.match(r"--?[A-Za-z]", argument))
 
 
-def _names(word: str, flag: str) -> bool:
+def _names(argument: str, flag: str) -> bool:
     """Some parsers take a long flag with one dash too."""
-    return word.partition("=")[0] in (flag, flag[1:] if len(flag) > 3 and flag[1] == "-" else flag)
+    return argument.partition("=")[0] in (
+        flag,
+        flag[1:] if len(flag) > 3 and flag[1] == "-" else flag,
+    )
 
 
-def span_of(words: Sequence[str], flag: str) -> range | None:
+def span_of(argv: Sequence[str], flag: str) -> range | None:
     """Where the last use of a flag stands, with all the words up to the next flag."""
-    start = next((i for i in reversed(range(len(words))) if _names(words[i], flag)), None)
+    start = next((i for i in reversed(range(len(argv))) if _names(argv[i], flag)), None)
     if start is None:
         return None
     end = start + 1
-    while "=" not in words[start] and end < len(words) and not _is_flag(words[end]):
+    while "=" not in argv[start] and end < len(argv) and not _is_flag(argv[end]):
         end += 1
     return range(start, end)
 
 
-def values_of(words: Sequence[str], flag: str) -> list[str] | None:
-    span = span_of(words, flag)
+def values_of(argv: Sequence[str], flag: str) -> list[str] | None:
+    span = span_of(argv, flag)
     if span is None:
         return None
-    _, equals, joined = words[span.start].partition("=")
-    return [joined] if equals else list(words[span.start + 1 : span.stop])
+    _, equals, joined = argv[span.start].partition("=")
+    return [joined] if equals else list(argv[span.start + 1 : span.stop])
 
 
-def changed(words: Sequence[str], changes: Mapping[str, str | None]) -> list[str]:
+def changed(argv: Sequence[str], changes: Mapping[str, str | None]) -> list[str]:
     """Take each changed flag out with its value, and add it again unless it is to go.
 
     An empty value makes a switch, and None removes the flag.
     """
     kept = []
     may_be_value = False
-    for word in words:
-        is_value = may_be_value and not _is_flag(word)
-        named = any(_names(word, flag) for flag in changes)
-        may_be_value = named and "=" not in word
+    for argument in argv:
+        is_value = may_be_value and not _is_flag(argument)
+        named = any(_names(argument, flag) for flag in changes)
+        may_be_value = named and "=" not in argument
         if not is_value and not named:
-            kept.append(word)
+            kept.append(argument)
     for flag, value in changes.items():
         kept += [] if value is None else [flag, value] if value else [flag]
     return kept

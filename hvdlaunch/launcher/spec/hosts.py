@@ -150,13 +150,13 @@ def _hostfile_line(line: Value) -> Iterator[Entry]:
     tidy = re.sub(r" ?([=:]) ?", r"\1", " ".join(values.text(line).split()))
     if re.match(r"(hosts:|---$|- )", tidy):
         raise line.error("this looks like YAML, not a hostfile", "pass it with --config")
-    host, *words = ranges.split(tidy) or [tidy]
+    host, *fields = ranges.split(tidy) or [tidy]
     found: dict[str, Value] = {}
-    for word in words:
-        key, equals, setting = word.partition("=")
-        if not equals and not word.isdigit():
+    for field in fields:
+        key, equals, setting = field.partition("=")
+        if not equals and not field.isdigit():
             raise line.error(
-                f"unexpected {word[:100]!r} after the host",
+                f"unexpected {field[:100]!r} after the host",
                 "write one host on each line, as in `gpu1 slots=4`; a comment starts with #",
             )
         key = key.lower().replace("-", "_") if equals else "slots"
@@ -166,7 +166,7 @@ def _hostfile_line(line: Value) -> Iterator[Entry]:
         key = "slots" if key in _SLOT_KEYS else _HOSTFILE_SETTINGS.get(key, "max_slots")
         if key in found:
             raise line.error(f"`{key}` is given twice", "keep one of them")
-        found[key] = Value(setting if equals else word, line.origin)
+        found[key] = Value(setting if equals else field, line.origin)
     slots, most = (
         _ranks(found.pop(key)) if key in found else None for key in ("slots", "max_slots")
     )

@@ -78,9 +78,11 @@ def load_spec(
         settings.setdefault("controller", "mpi")
     used = sources if named or allocated else file_sources
     notes = _from_parameter_servers(used, settings)
-    for word in command:
-        if word in _OURS_ALONE:
-            notes += (f"{word} stands after the script, so it is the script's; ours go before it",)
+    for argument in command:
+        if argument in _OURS_ALONE:
+            notes += (
+                f"{argument} stands after the script, so it is the script's; ours go before it",
+            )
     machines = tuple(map(host, chosen or [this_machine]))
     spec = JobSpec(machines, frozenset(settings), notes=notes, **settings)
     spec = _with_preset(spec)
@@ -108,7 +110,7 @@ def _with_preset(spec: JobSpec) -> JobSpec:
         raise UsageError(f"{preset.name} uses Horovod itself", "leave out --auto")
     command, notes = spec.command, spec.notes
     for key, path in (spec.data | spec.eval_data).items():
-        command = tuple(word.replace(f"{{data.{key}}}", path) for word in command)
+        command = tuple(argument.replace(f"{{data.{key}}}", path) for argument in command)
         notes += (f"{preset.name} shards by itself, so {{data.{key}}} is the whole of {path}",)
     return dataclasses.replace(
         spec, trainer=preset, command=command, notes=notes, data={}, eval_data={}

@@ -29,7 +29,7 @@ _PROGRAMS = {
 Reader = Callable[[Value], Any]
 
 
-def _words(value: Value) -> list[str]:
+def _strings(value: Value) -> list[str]:
     return [values.word(item) for item in values.items(value)]
 
 
@@ -80,19 +80,21 @@ class Preset:
     target_batch_size: str | None = _key(values.word)
     lr: str | None = _key(values.word)
     multiplies_lr: bool = _key(values.switch, default=False)
-    lr_overridden_by: list[str] = _key(_words, list)
+    lr_overridden_by: list[str] = _key(_strings, list)
     lr_args: Changes = _key(readers.changed_flags, dict)
     rows: str | None = _key(values.word)
     row_limit: str | None = _key(values.word)
-    private: list[str] = _key(_words, list)
-    checkpoints: list[str] = _key(_words, list)
+    private: list[str] = _key(_strings, list)
+    checkpoints: list[str] = _key(_strings, list)
     checkpoints_under: str | None = _key(values.word)
     resume_args: Changes = _key(readers.changed_flags, dict)
     no_checkpoint_args: Changes = _key(readers.changed_flags, dict)
     more_defaults: str | None = _key(values.word)
     defaults: list[dict[str, Any]] = _key(_entries(when=_patterns, values=_texts), list)
-    requires: list[dict[str, Any]] = _key(_entries(files=_words, text=values.word, **_ADVICE), list)
-    refuse: list[dict[str, Any]] = _key(_entries(settings=_words, **_ADVICE), list)
+    requires: list[dict[str, Any]] = _key(
+        _entries(files=_strings, text=values.word, **_ADVICE), list
+    )
+    refuse: list[dict[str, Any]] = _key(_entries(settings=_strings, **_ADVICE), list)
     stop_at: list[dict[str, Any]] = _key(_entries(text=_pattern, **_ADVICE), list)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvdlaunch.errors import HostError
-from hvdlaunch.host.install.install import Wishes
+from hvdlaunch.host.install.install import SetupOptions
 from hvdlaunch.launcher.cluster import transfer
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
@@ -18,7 +18,7 @@ from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.launcher.tools.internal_job import run_internal_job
 
 
-def provision(spec: JobSpec, wishes: Wishes, console: Console) -> list[HostSpec]:
+def provision(spec: JobSpec, options: SetupOptions, console: Console) -> list[HostSpec]:
     """Returns the hosts, each with the interpreter that is now ready."""
     hosts = [
         dataclasses.replace(
@@ -35,7 +35,7 @@ def provision(spec: JobSpec, wishes: Wishes, console: Console) -> list[HostSpec]
     ]
 
     def stage(name: str, where: Sequence[HostSpec]) -> dict[str, Any]:
-        command = ("python", "-m", "hvdlaunch.host.install.onhost", name, json.dumps(wishes))
+        command = ("python", "-m", "hvdlaunch.host.install.onhost", name, json.dumps(options))
         job = JobSpec(
             tuple(where), command=command, device="cpu", connect_timeout=spec.connect_timeout
         )
@@ -48,19 +48,21 @@ def provision(spec: JobSpec, wishes: Wishes, console: Console) -> list[HostSpec]
     alike: dict[str, list[HostSpec]] = {}
     for host in hosts:
         alike.setdefault(found[host.name]["key"], []).append(host)
-    wanting = [
-        group
-        for group in alike.values()
-        if not all(found[host.name]["installed"] for host in group)
+    incomplete = [
+        similar
+        for similar in alike.values()
+        if not all(found[host.name]["installed"] for host in similar)
     ]
     builders = [
-        group[0] for group in wanting if not any(found[host.name]["wheel"] for host in group)
+        similar[0]
+        for similar in incomplete
+        if not any(found[host.name]["wheel"] for host in similar)
     ]
     if builders:
         console.say(f"building Horovod on {fold(host.name for host in builders)}")
         found |= stage("build", builders)
-    for group in wanting:
-        _share_wheel(group, found, spec.connect_timeout, console)
+    for similar in incomplete:
+        _share_wheel(similar, found, spec.connect_timeout, console)
     stage("finish", hosts)
     return [dataclasses.replace(host, python=found[host.name]["python"]) for host in hosts]
 
@@ -71,15 +73,15 @@ def _is_chosen(host: HostSpec) -> bool:
 
 
 def _share_wheel(
-    group: Sequence[HostSpec], found: dict[str, Any], seconds: float, console: Console
+    similar: Sequence[HostSpec], found: dict[str, Any], seconds: float, console: Console
 ) -> None:
-    source = next(host.name for host in group if found[host.name]["wheel"])
-    lacking = [host.name for host in group if not found[host.name]["wheel"]]
+    source = next(host.name for host in similar if found[host.name]["wheel"])
+    lacking = [host.name for host in similar if not found[host.name]["wheel"]]
     if lacking:
         console.say(f"copying the wheel from {source} to {fold(lacking)}")
         name = posixpath.basename(found[source]["wheel"])
         with Cluster() as cluster:
-            cluster.connect(group, seconds)
+            cluster.connect(similar, seconds)
             wheel = b"".join(transfer.download(cluster, source, found[source]["wheel"]))
             folders = {host: found[host]["folder"] for host in lacking}
             transfer.upload(cluster, folders, [transfer.Upload(name, 0o644, lambda: wheel)])

@@ -33,26 +33,26 @@ _STUB = (
 class NoShell(Exception):
     """The pipe ended or stayed silent before a shell answered. Its transport knows best why."""
 
-    def __init__(self, timed_out: bool, words: str) -> None:
-        super().__init__(words)
+    def __init__(self, timed_out: bool, output: str) -> None:
+        super().__init__(output)
         self.timed_out = timed_out
-        self.words = words
+        self.output = output
 
 
 def start_agent(pipe: Pipe, host: HostSpec, deadline: float, on_login: Callable[[], None]) -> bytes:
     """Returns what the agent has sent already. `deadline` is for the shell's first answer."""
     marker = "hvdlaunch-" + os.urandom(8).hex()
     stage = re.compile(rb"\n" + marker.encode() + rb" (\w+)\n")
-    heard = b""
+    received = b""
     logged_in = False
     with contextlib.suppress(OSError):  # Reading tells why.
         pipe.write(os.fsencode(shell_script(host, marker, pipe.text_only)))
     while True:
-        match = stage.search(heard)
+        match = stage.search(received)
         if match:
-            heard = heard[match.end() :]
+            received = received[match.end() :]
             if match[1] == b"ready":
-                return heard
+                return received
             if match[1] == b"send":
                 with contextlib.suppress(OSError):
                     pipe.write(bundle.packed())
@@ -65,27 +65,29 @@ def start_agent(pipe: Pipe, host: HostSpec, deadline: float, on_login: Callable[
         except TimeoutError:
             data = None
         if not data:
-            words = "\n".join([heard.decode("utf-8", "replace").strip(), pipe.last_words()]).strip()
+            output = "\n".join(
+                [received.decode("utf-8", "replace").strip(), pipe.stderr_tail()]
+            ).strip()
             raise (
-                _not_started(host, data is None, words)
+                _not_started(host, data is None, output)
                 if logged_in
-                else NoShell(data is None, words)
+                else NoShell(data is None, output)
             )
-        heard = heard[-4096:] + data
+        received = received[-4096:] + data
 
 
-def quoted_lines(words: str) -> str:
-    return "".join("\n  | " + line[:300] for line in words.splitlines()[-6:] if line.strip())
+def quoted_lines(output: str) -> str:
+    return "".join("\n  | " + line[:300] for line in output.splitlines()[-6:] if line.strip())
 
 
-def _not_started(host: HostSpec, timed_out: bool, words: str) -> HostError:
+def _not_started(host: HostSpec, timed_out: bool, output: str) -> HostError:
     what = f"did not start within {START_SECONDS} s" if timed_out else "could not start"
     fix = "give --python the path of a Python 3.6 or later on that host"
     if host.activate:
         fix = f"try `{host.activate}` in `bash -l` on that host, and check --python"
     if host.wrapper:
         fix = "the wrapper must pass its input through (docker run -i), and hold a python3"
-    return HostError(f"the agent {what}{quoted_lines(words)}", fix)
+    return HostError(f"the agent {what}{quoted_lines(output)}", fix)
 
 
 def _path(path: str) -> str:

@@ -27,16 +27,16 @@ class Transport(Protocol):
 
 class Local:
     def __init__(self) -> None:
-        self._words = ""
+        self._output = ""
 
     def pipes(self, deadline: float) -> Iterator[Pipe]:
         yield ProcessPipe([SHELL])
 
     def failed(self, failure: NoShell) -> None:
-        self._words = failure.words
+        self._output = failure.output
 
     def explain(self, seconds: float) -> HostError:
-        return HostError(f"{SHELL} did not answer{quoted_lines(self._words)}")
+        return HostError(f"{SHELL} did not answer{quoted_lines(self._output)}")
 
 
 def transport_for(host: HostSpec) -> Transport:

@@ -18,7 +18,7 @@ from hvdlaunch.launcher.transport.sshconfig import Route
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
-class _Prompt(socket.socket):
+class _QuickAckSocket(socket.socket):
     """Acknowledges at once. Otherwise sshd holds back small replies for 40 ms each."""
 
     def recv(self, size: int, flags: int = 0) -> bytes:
@@ -69,7 +69,7 @@ class FabricPipe(Pipe):
 def open_fabric(route: Route, opened: socket.socket, deadline: float) -> Pipe | None:
     """None if Paramiko fails in any way. The system's ssh then has the last word."""
     seconds = max(0.1, deadline - time.monotonic())
-    line = _Prompt(fileno=opened.detach())
+    sock = _QuickAckSocket(fileno=opened.detach())
     connection = fabric.Connection(
         route.address,
         user=route.user,
@@ -92,13 +92,13 @@ def open_fabric(route: Route, opened: socket.socket, deadline: float) -> Pipe | 
             with contextlib.suppress(paramiko.pkey.UnknownKeyType):
                 key = paramiko.PKey.from_type_string(kind, base64.b64decode(blob))
                 connection.client.get_host_keys().add(name, kind, key)
-        connection.connect_kwargs["sock"] = line
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.connect_kwargs["sock"] = sock
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.open()
         channel = connection.transport.open_session(timeout=seconds)
         channel.exec_command(SHELL)
     except Exception:  # Paramiko's failures share no base class.
         connection.client.close()
-        line.close()
+        sock.close()
         return None
     return FabricPipe(connection, channel)

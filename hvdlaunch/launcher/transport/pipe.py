@@ -47,7 +47,7 @@ class Pipe(abc.ABC):
     @abc.abstractmethod
     def _read_stderr(self) -> bytes: ...
 
-    def last_words(self) -> str:
+    def stderr_tail(self) -> str:
         """The end of the other side's standard error."""
         self._stderr_reader.join(0.3)
         return self._stderr.decode("utf-8", "replace").replace("\r", "").strip()

@@ -27,7 +27,7 @@ class Srun:
     def __init__(self, name: str, node: SlurmNode) -> None:
         self._name = name
         self._node = node
-        self._words = ""
+        self._output = ""
 
     def pipes(self, deadline: float) -> Iterator[Pipe]:
         node = self._node
@@ -38,13 +38,13 @@ class Srun:
         try:
             yield _StepPipe(["srun", *options, "--job-name=hvdlaunch", SHELL], step_environment())
         except FileNotFoundError:
-            self._words = "srun is not on the PATH"
+            self._output = "srun is not on the PATH"
 
     def failed(self, failure: NoShell) -> None:
-        self._words = failure.words or "no answer"
+        self._output = failure.output or "no answer"
 
     def explain(self, seconds: float) -> HostError:
         return HostError(
-            f"srun could not start a step there{quoted_lines(self._words)}",
+            f"srun could not start a step there{quoted_lines(self._output)}",
             "try `srun -w HOST -N1 -n1 true` in the job; if it is slow, raise --connect-timeout",
         )

@@ -26,7 +26,7 @@ _OPTIONS = (
     "RequestTTY=no",
 )
 # sshd drops connections at random while many are logging in, as they do on a jump host.
-_TURNED_AWAY = re.compile(r"(kex|ssh)_exchange_identification")
+_DROPPED_BY_SSHD = re.compile(r"(kex|ssh)_exchange_identification")
 _CAUSES = (
     ("REVOKED", "its host key is revoked", "ask the host's administrator"),
     (
@@ -64,9 +64,9 @@ class Ssh:
             if time.monotonic() >= deadline:
                 return
             yield self._system_ssh()
-            if not (self._failure and _TURNED_AWAY.search(self._failure.words)):
+            if not (self._failure and _DROPPED_BY_SSHD.search(self._failure.output)):
                 return
-            if re.search("|".join(pattern for pattern, _, _ in _CAUSES), self._failure.words):
+            if re.search("|".join(pattern for pattern, _, _ in _CAUSES), self._failure.output):
                 return
             time.sleep(random.uniform(0.05, 0.2) * (attempt + 1))
 
@@ -74,36 +74,36 @@ class Ssh:
         self._failure = failure
 
     def explain(self, seconds: float) -> HostError:
-        words = self._failure.words if self._failure else ""
+        output = self._failure.output if self._failure else ""
         ssh = "ssh HOST"
         if self._host.user or self._host.port or self._host.key:
             ssh = shlex.join(["ssh", *ssh_options(self._host)[:-2], "HOST"])
         for pattern, cause, fix in _CAUSES:
-            if re.search(pattern, words):
+            if re.search(pattern, output):
                 return HostError(cause, fix.format(ssh=ssh))
         if not self._failure or self._failure.timed_out:
             return HostError(
-                f"no answer within {seconds:g} s{quoted_lines(words)}",
+                f"no answer within {seconds:g} s{quoted_lines(output)}",
                 f"check that it is up and that `{ssh} true` returns; if logins are slow there, "
                 "raise --connect-timeout",
             )
-        return HostError(f"the login failed{quoted_lines(words)}", f"make `{ssh} true` work")
+        return HostError(f"the login failed{quoted_lines(output)}", f"make `{ssh} true` work")
 
     def _fabric(self, route: Route, deadline: float) -> Iterator[Pipe]:
         try:  # first, so that sshd gets ready while Fabric is imported
             seconds = max(0.1, deadline - time.monotonic())
-            line = socket.create_connection((route.address, route.port), seconds)
+            connection = socket.create_connection((route.address, route.port), seconds)
         except (OSError, UnicodeError):
             return
         from hvdlaunch.launcher.transport.fabricpipe import open_fabric
 
-        if pipe := open_fabric(route, line, deadline):
+        if pipe := open_fabric(route, connection, deadline):
             yield pipe
 
     def _system_ssh(self) -> Pipe:
         # BatchMode does not reach the ssh that a ProxyJump starts, so shut off its dialogs too.
         hidden = ("DISPLAY", "WAYLAND_DISPLAY", "SSH_ASKPASS")
         env = {name: value for name, value in os.environ.items() if name not in hidden}
-        options = [word for option in _OPTIONS for word in ("-o", option)]
+        options = [argument for option in _OPTIONS for argument in ("-o", option)]
         command = ["ssh", *options, *ssh_options(self._host), SHELL]
         return ProcessPipe(command, {**env, "SSH_ASKPASS_REQUIRE": "never"})

@@ -228,8 +228,8 @@ class Rate:
         warmup_told = self.warmup_epochs == setting("warmup_epochs", 0.0, float)
         if not (job.lr and math.isclose(scaled, job.lr) and warmup_told):
             if not job.batch_size:
-                say(self.scaling.batch.in_words())
-            say(self.scaling.in_words(self.base, self.warmup_epochs))
+                say(self.scaling.batch.describe())
+            say(self.scaling.describe(self.base, self.warmup_epochs))
         name, factor = type(self._optimizer).__name__, self.scaling.factor
         if (
             self.scaling.rule == "linear"

@@ -19,7 +19,7 @@ from hvdlaunch.rank.hook import devices
 _LARGE = 4 << 20  # float32 values
 
 
-def tell(check: str, **detail: Any) -> None:
+def print_result(check: str, **detail: Any) -> None:
     print(json.dumps({"check": check, **detail}), flush=True)
 
 
@@ -39,7 +39,7 @@ def compute(device: str) -> None:
         image = tf.nn.conv2d(tf.ones([1, 8, 8, 4]), tf.ones([3, 3, 4, 2]), [1, 1, 1, 1], "VALID")
     if not ((product.numpy() == 64).all() and (image.numpy() == 36).all()):
         raise HostError(f"a test computation on {device} gave a wrong result")
-    tell("compute", tensorflow=tf.__version__)
+    print_result("compute", tensorflow=tf.__version__)
 
 
 def measure(check: str, allreduce: Callable[[Any], Any], make: Callable[[int], Any]) -> None:
@@ -48,7 +48,9 @@ def measure(check: str, allreduce: Callable[[Any], Any], make: Callable[[int], A
     if not all((allreduce(values) == expected).all() for values in (small, large)):
         raise HostError(f"an allreduce through {check} gave a wrong sum")
     latency = median_seconds(lambda: allreduce(small), 20)
-    tell(check, latency=latency, bandwidth=4 * _LARGE / median_seconds(lambda: allreduce(large), 3))
+    print_result(
+        check, latency=latency, bandwidth=4 * _LARGE / median_seconds(lambda: allreduce(large), 3)
+    )
 
 
 def main() -> None:
@@ -61,7 +63,7 @@ def main() -> None:
         compute(device)
     except (HostError, tf.errors.OpError) as error:
         # No failure, which would stop the other ranks before they have tried their own GPUs.
-        tell("compute", error=error.message, fix=getattr(error, "fix", None))
+        print_result("compute", error=error.message, fix=getattr(error, "fix", None))
     if sys.argv[1:] != ["together"]:
         return
 

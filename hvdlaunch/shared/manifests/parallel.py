@@ -18,16 +18,16 @@ def align(manifests: Dict[str, Manifest]) -> None:
     def last(manifest: Manifest) -> int:
         return manifest.end_lines[-1] if len(manifest) else 0
 
-    groups: List[List[Manifest]] = []
+    parallel_sets: List[List[Manifest]] = []
     for manifest in manifests.values():
-        for group in groups:
-            if group[0].line_count == manifest.line_count or last(group[0]) == last(manifest):
-                group.append(manifest)
+        for parallel in parallel_sets:
+            if parallel[0].line_count == manifest.line_count or last(parallel[0]) == last(manifest):
+                parallel.append(manifest)
                 break
         else:
-            groups.append([manifest])
+            parallel_sets.append([manifest])
     for (name, one), (other_name, other) in itertools.combinations(manifests.items(), 2):
-        together = any(one in group and other in group for group in groups)
+        together = any(one in parallel and other in parallel for parallel in parallel_sets)
         same_stem = os.path.splitext(one.path)[0] == os.path.splitext(other.path)[0]
         if not together and (same_stem or {name, other_name} in _PAIRED_NAMES):
             raise UsageError(
@@ -35,11 +35,13 @@ def align(manifests: Dict[str, Manifest]) -> None:
                 "so they cannot be parallel",
                 "make their lines match; if they are unrelated, give them unrelated names",
             )
-    for group in groups:
-        if any(manifest.first_lines != group[0].first_lines for manifest in group):
-            filled = bytearray(max(map(last, group)))
-            for line in itertools.chain.from_iterable(manifest.first_lines for manifest in group):
+    for parallel in parallel_sets:
+        if any(manifest.first_lines != parallel[0].first_lines for manifest in parallel):
+            filled = bytearray(max(map(last, parallel)))
+            for line in itertools.chain.from_iterable(
+                manifest.first_lines for manifest in parallel
+            ):
                 filled[line] = 1
             lines = array("I", itertools.compress(itertools.count(), filled))
-            for manifest in group:
+            for manifest in parallel:
                 manifest.keep_lines(lines)

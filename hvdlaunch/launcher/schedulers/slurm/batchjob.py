@@ -74,7 +74,9 @@ def watch_time_limit(
             return
 
 
-def carry_on(job: str, warned: bool, most: int, say: Callable[[str], None]) -> bool:
+def requeue_or_resubmit(
+    job: str, warned: bool, max_requeues: int, say: Callable[[str], None]
+) -> bool:
     """After a drain, arrange for the job to go on if it should. True if it has been requeued.
 
     `warned` tells the time limit or a warning signal from SIGTERM, which scancel sends too.
@@ -83,8 +85,8 @@ def carry_on(job: str, warned: bool, most: int, say: Callable[[str], None]) -> b
     if known.get("BatchFlag", "0") == "0" or known.get("JobState") != "RUNNING":
         return False
     if warned or known.get("PreemptTime", "").isdigit():
-        if requeues() >= most:
-            say(f"not requeued: the job has reached --max-requeues {most}")
+        if requeues() >= max_requeues:
+            say(f"not requeued: the job has reached --max-requeues {max_requeues}")
         elif known.get("Requeue") == "1" and _requeue(job):
             say(f"Slurm job {job} is requeued, and will resume")
             return True
@@ -161,13 +163,13 @@ def _arguments(known: dict[str, str]) -> list[str]:
         contextlib.suppress(OSError, KeyError),
         open(f"/proc/{os.environ['SLURM_TASK_PID']}/cmdline", "rb") as file,
     ):
-        words = [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
-        for index, word in enumerate(words):
-            if word.endswith("/slurm_script"):
-                return words[index + 1 :]
-    words = known.get("Command", "").split(" ")
-    ends = (end for end in range(1, len(words) + 1) if os.path.exists(" ".join(words[:end])))
-    return words[next(ends, 1) :]
+        argv = [os.fsdecode(argument) for argument in file.read().split(b"\0")[:-1]]
+        for index, argument in enumerate(argv):
+            if argument.endswith("/slurm_script"):
+                return argv[index + 1 :]
+    argv = known.get("Command", "").split(" ")
+    ends = (end for end in range(1, len(argv) + 1) if os.path.exists(" ".join(argv[:end])))
+    return argv[next(ends, 1) :]
 
 
 def _dependents(job: str) -> list[tuple[str, str]]:

@@ -27,17 +27,17 @@ class Split(NamedTuple):
 
 
 def split_arguments(
-    words: Sequence[str], valued: Collection[str], switches: Collection[str]
+    argv: Sequence[str], valued: Collection[str], switches: Collection[str]
 ) -> Split:
     """Sort a command line into the options that are ours, those that are not, and the command."""
     ours: list[str] = []
     slurm: dict[str, str | None] = {}
-    rest = list(words)
+    rest = list(argv)
     while rest and rest[0].startswith("-") and rest[0] != "--":
-        word = rest.pop(0)
-        flag, equals, value = word.partition("=")
-        if not word.startswith("--") and flag not in (*valued, *switches):
-            flag, equals, value = word[:2], word[2:], word[2:]  # as in -N2
+        argument = rest.pop(0)
+        flag, equals, value = argument.partition("=")
+        if not argument.startswith("--") and flag not in (*valued, *switches):
+            flag, equals, value = argument[:2], argument[2:], argument[2:]  # as in -N2
         if not equals and flag not in (*switches, *_SWITCHES):
             if not rest:
                 raise UsageError(f"{flag} needs a value", f"write it as {flag} VALUE")
