@@ -27,7 +27,7 @@ class LaunchError(Exception):
 
     @classmethod
     def combining(cls: Type[_Error], errors: Iterable["LaunchError"]) -> _Error:
-        """One error that reports all of these at once."""
+        """Return one error that reports all of these at once."""
         *others, last = errors
         return cls("\nerror: ".join([*map(str, others), last.message]), last.fix)
 

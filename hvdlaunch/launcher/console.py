@@ -20,7 +20,7 @@ _COLOURS_OR_CONTROLS = re.compile(f"({_COLOUR})|{_CONTROL}")
 
 
 def readable(lines: bytes, colour: bool = False) -> bytes:
-    """Valid UTF-8 that cannot move the cursor or reach the terminal's other functions."""
+    """Return valid UTF-8 that cannot move the cursor or reach the terminal's other functions."""
     if not lines.translate(None, _PLAIN_ASCII):
         return lines
     text = lines.decode("utf-8", "replace")
@@ -90,14 +90,14 @@ class Console:
         )
 
     def show_status(self, text: str) -> None:
-        """Keep a line at the bottom of a terminal. Empty words remove it."""
+        """Keep a line at the bottom of a terminal. Empty text removes it."""
         if self._live:
             # With wrapping off, a narrow terminal cuts the line, so there is one row to erase.
             styled = f"\x1b[7m {text} \x1b[0m" if self._colour[2] else text
             self._put(2, b"", status=f"\x1b[?7l{styled}\x1b[?7h".encode() if text else b"")
 
     def stop_showing_ranks(self) -> None:
-        """For a launcher that leaves its terminal."""
+        """Stop printing the ranks' output, because the launcher is leaving its terminal."""
         self.show_status("")
         self.flush()
         self._shows_ranks = self._live = False

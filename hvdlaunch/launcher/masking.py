@@ -19,7 +19,7 @@ def _secret(name: str) -> bool:
 
 
 def masked(value: Any) -> Any:
-    """The values of variables and of flags whose names look secret, and passwords in URLs."""
+    """Mask the values of variables and flags whose names look secret, and passwords in URLs."""
     if isinstance(value, dict):
         return {
             key: MASK if key.isupper() and _secret(key) else masked(each)
@@ -43,6 +43,6 @@ def masked(value: Any) -> Any:
 
 
 def hide_secret_arguments() -> None:
-    """Overwrite them in this process's own command line, which `ps` shows to every user."""
+    """Mask secrets in this process's own command line, which `ps` shows to every user."""
     if (hidden := masked(sys.orig_argv)) != sys.orig_argv:
         set_title(hidden)

@@ -25,7 +25,7 @@ def split(text: str) -> list[str]:
 
 
 def expand(pattern: str) -> list[str]:
-    """The names that one pattern stands for, in order and with their padding."""
+    """Return the names that one pattern stands for, in order and with their padding."""
     pieces = _BRACKETS.split(pattern)
     if any("[" in piece or "]" in piece for piece in pieces[::2]):
         raise UsageError(f"unbalanced brackets in {pattern!r}", "write a range as gpu[01-04]")
@@ -49,7 +49,7 @@ def expand_list(text: str) -> list[str]:
 
 
 def numbers(spans: str) -> list[str]:
-    """`01-03,7` gives 01, 02, 03 and 7."""
+    """Expand ranges: `01-03,7` gives 01, 02, 03 and 7."""
     found: list[str] = []
     for span in spans.split(","):
         match = _SPAN.fullmatch(span.strip())
@@ -64,7 +64,7 @@ def numbers(spans: str) -> list[str]:
 
 
 def fold_numbers(digits: Iterable[str]) -> str:
-    """The inverse of `numbers`."""
+    """Fold numbers into ranges. This is the inverse of `numbers`."""
     spans: list[list[str]] = []
     for item in sorted(digits, key=lambda item: (len(item), item)):
         if spans and item == str(int(spans[-1][1]) + 1).zfill(len(spans[-1][0])):
@@ -75,7 +75,7 @@ def fold_numbers(digits: Iterable[str]) -> str:
 
 
 def fold(names: Iterable[str]) -> str:
-    """A short list that expands to these names."""
+    """Return a short list that expands to these names."""
     families: dict[tuple[str, str], list[str]] = {}
     for name in names:
         match = _NUMBERED.fullmatch(name)

@@ -1,4 +1,4 @@
-"""Take apart a command line of Python's."""
+"""Parse a Python command line."""
 
 import os
 import re
@@ -9,7 +9,7 @@ _INTERPRETER = re.compile(r"python[\d.]*")
 
 class Invocation(NamedTuple):
     options: List[str]
-    """The interpreter's own."""
+    """The interpreter's own options."""
     target: List[str]
     """`FILE`, `-m MODULE` or `-c CODE`. Empty if there is none."""
     arguments: List[str]
@@ -20,7 +20,7 @@ def is_python(program: str) -> bool:
 
 
 def parse_python_arguments(argv: Sequence[str]) -> Invocation:
-    """`argv` follow the interpreter's name."""
+    """Split the arguments that follow the interpreter's name."""
     start = 0
     while start < len(argv) and argv[start].startswith("-") and argv[start] not in ("-m", "-c"):
         start += 2 if argv[start] in ("-W", "-X") else 1
@@ -29,7 +29,7 @@ def parse_python_arguments(argv: Sequence[str]) -> Invocation:
 
 
 def program_of(command: Sequence[str]) -> Optional[str]:
-    """The script or module that Python or a shell is given, or else the program itself."""
+    """Return the script or module that Python or a shell is given, or else the program itself."""
     if command and (is_python(command[0]) or command[0] in ("bash", "sh")):
         target = parse_python_arguments(command[1:]).target
         return target[-1] if target and target[0] != "-c" else None

@@ -86,7 +86,7 @@ class Scaling(NamedTuple):
 
 
 def refuse_scaling_twice(seen: float, planned: Optional[float], ranks: int) -> None:
-    """`seen` is the rate that a script has given its optimizer."""
+    """Raise if the rate is scaled twice. `seen` is the rate that a script gave its optimizer."""
     if planned and ranks > 1 and math.isclose(seen, planned * ranks, rel_tol=1e-4):
         raise HostError(
             f"the optimizer runs at {seen:g}, which is the planned rate of {planned:g} times "

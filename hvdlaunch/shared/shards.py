@@ -5,26 +5,26 @@ import itertools
 from array import array
 from typing import Any, List, Optional, Sequence
 
-# Rows are dealt one step at a time at first, where sizes differ most, then in growing blocks.
+# Rows are assigned one step at a time at first, where sizes differ most, then in growing blocks.
 _BLOCK_GROWTH = 256
 _TOLERANCE = 0.005
 _SWAP_CANDIDATES = 500
 
 
 def padded_length(rows: int, lanes: int) -> int:
-    """The fewest rows that give every lane the same number. The excess is repeated rows."""
+    """Return the fewest rows that give every lane the same number. The excess is repeated rows."""
     return -(-rows // lanes) * lanes
 
 
 def deal_once(rows: int, ranks: int) -> List[Sequence[int]]:
-    """For evaluation: every row exactly once, in turn."""
+    """Assign evaluation rows: every row exactly once, in turn."""
     return [range(rank, rows, ranks) for rank in range(ranks)]
 
 
 def deal_equally(
     rows: int, ranks: int, sizes: Optional[Sequence[float]] = None
 ) -> List[Sequence[int]]:
-    """For training: shards of equal length that hold every row, and at most ranks - 1 twice."""
+    """Assign training rows: equal shards that hold every row, and at most ranks - 1 rows twice."""
     if sizes is not None and ranks > 1:
         return _deal_by_size(sizes, ranks)
     lanes: List[Sequence[int]] = []
@@ -36,7 +36,7 @@ def deal_equally(
 
 
 def _deal_by_size(sizes: Sequence[float], ranks: int) -> List[Sequence[int]]:
-    """Neighbours in size share a step, and the largest of them goes to the lightest rank."""
+    """Give each step rows of similar size, and the largest to the rank with the lowest total."""
     order = array("I", sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True))
     repeats = padded_length(len(order), ranks) - len(order)
     order.extend(list(itertools.islice(itertools.cycle(reversed(order[-ranks:])), repeats)))
@@ -59,7 +59,7 @@ def _deal_by_size(sizes: Sequence[float], ranks: int) -> List[Sequence[int]]:
 
 
 def _even_out(lanes: List[Any], totals: List[float], sizes: Sequence[float]) -> None:
-    """With few rows, an outlier outweighs what dealing can make up. Swap rows across steps then."""
+    """Swap rows across steps to balance the totals, which an outlier among few rows can upset."""
     for _ in range(4 * len(lanes)):
         heavy, light = totals.index(max(totals)), totals.index(min(totals))
         gap = totals[heavy] - totals[light]

@@ -17,7 +17,7 @@ def count(number: int, noun: str) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A fix for a misspelt name."""
+    """Return a fix for a misspelt name."""
     import difflib
 
     known = sorted(known)
@@ -26,7 +26,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def ending(status: int) -> str:
-    """How a process ended, from a status that is negative for a signal."""
+    """Return how a process ended, from a status that is negative for a signal."""
     if status >= 0:
         return f"exited with status {status}"
     try:

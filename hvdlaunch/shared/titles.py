@@ -6,7 +6,7 @@ from typing import Sequence
 
 
 def set_title(argv: Sequence[str]) -> None:
-    """On Linux, and as far as they fit into the command line that the process started with."""
+    """Set the title on Linux, cut to the length of the process's original command line."""
     with contextlib.suppress(OSError, ValueError):
         with open("/proc/self/stat", "rb") as file:
             start, end = map(int, file.read().rpartition(b")")[2].split()[45:47])

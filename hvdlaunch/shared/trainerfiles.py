@@ -33,7 +33,7 @@ def _text(path: str) -> Optional[str]:
 
 
 def _rows(path: str) -> Optional[int]:
-    """As the trainer will count them, which is less forgiving than our own reader."""
+    """Count the rows as the trainer will, which is stricter than our own reader."""
     try:
         with open(path, "rb") as file:
             if file.read(len(_SAMPLE_DATABASE)) == _SAMPLE_DATABASE:

@@ -18,10 +18,10 @@ from tests.support.launching import Site
 
 
 def test_a_patch_that_does_not_fit_fails_loudly(tmp_path):
-    patch = patches.Patch("mend it", "file", "old", "new")
+    patch = patches.Patch("fix it", "file", "old", "new")
     for text in ("nothing", "old old"):
         (tmp_path / "file").write_text(text)
-        with pytest.raises(LaunchError, match="cannot patch Horovod's file to mend it"):
+        with pytest.raises(LaunchError, match="cannot patch Horovod's file to fix it"):
             patches.apply([patch], str(tmp_path))
         assert (tmp_path / "file").read_text() == text
 

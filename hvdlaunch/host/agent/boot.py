@@ -13,7 +13,7 @@ def announce(marker: str, stage: str) -> None:
 
 
 def cache() -> str:
-    """A folder that no other user can write to, since we run what is in it."""
+    """Return a folder that no other user can write to, since we run what is in it."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     for root in (os.path.join(home, "hvdlaunch"), "/tmp/hvdlaunch-" + str(os.getuid())):
         try:

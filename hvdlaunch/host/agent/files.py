@@ -38,7 +38,7 @@ def _as_host_error(verb: str, path: str) -> Iterator[None]:
 
 
 def compare(request: CompareFiles) -> Dict[str, Optional[str]]:
-    """The files that are missing or different here, with the checksums that they have here."""
+    """Return the files that are missing or different here, with their checksums here."""
     with _as_host_error("create", request.folder):
         os.makedirs(_path(request.folder), exist_ok=True)
     here = {name: checksum(_path(request.folder, name)) for name in request.checksums}
@@ -93,7 +93,7 @@ def read(request: ReadFile) -> str:
 
 
 def listing(request: ListFiles) -> Dict[str, Optional[str]]:
-    """The checksum of every file at or under these paths."""
+    """Return the checksum of every file at or under these paths."""
     roots = [os.path.normpath(_path(request.folder, path)) for path in request.paths]
     paths = [
         os.path.join(folder, name)
@@ -105,7 +105,7 @@ def listing(request: ListFiles) -> Dict[str, Optional[str]]:
 
 
 def sizes(request: ListSizes) -> Dict[str, int]:
-    """Of the files up to one folder deep, by relative path."""
+    """Return the size of each file one folder deep, by relative path."""
     root = _path(request.folder)
     found = {}
     for path in glob.glob(glob.escape(root) + "/*/*"):

@@ -1,4 +1,4 @@
-"""Obey the launcher's messages. When it goes away or falls silent, abort the ranks and leave."""
+"""Handle the launcher's messages. If it disconnects or goes silent, abort the ranks and exit."""
 
 import functools
 import os
@@ -34,7 +34,7 @@ def _start_detached_launcher(question: questions.StartDetachedLauncher) -> quest
 
 
 def _answer(question: Question[Any]) -> Message:
-    """These may take a while, so each runs on a thread of its own."""
+    """Answer a question. That may take a while, so each call runs on its own thread."""
     if isinstance(question, questions.WriteShards):
         module = "hvdlaunch.host.agent.sharding"
         return children.ask_child(module, "sharding", question, _CHILD_SECONDS)

@@ -30,7 +30,8 @@ def write_shards(request: WriteShards) -> Dict[str, ShardSummary]:
             }
             align(manifests)
             assignments: Dict[int, List[Sequence[int]]] = {}
-            # Manifests of equal length may be parallel, so they share one deal, by size if any has.
+            # Manifests of equal length may be parallel, so they share one assignment.
+            # It is by size if any of them has sizes.
             for name, manifest in sorted(manifests.items(), key=lambda item: not item[1].sizes):
                 rows = len(manifest)
                 if not rows:

@@ -18,7 +18,7 @@ from hvdlaunch.shared.invocation import parse_python_arguments
 from hvdlaunch.shared.titles import set_title
 
 _SKIP_TEARDOWN = re.compile(r"(tensorflow|keras|tf_keras|google|numpy|scipy|pandas|sklearn)\b")
-_HOLDS_WRITERS = re.compile(r"\.(eager\.context|summary_ops_v2)$")  # that flush when they go
+_HOLDS_WRITERS = re.compile(r"\.(eager\.context|summary_ops_v2)$")  # They flush when destroyed.
 
 
 def enter_path(target: List[str]) -> None:
@@ -28,10 +28,10 @@ def enter_path(target: List[str]) -> None:
 
 
 def skip_teardown_at_exit(loaded: List[str]) -> None:
-    """Keep Python from taking these libraries apart, which costs each rank half a second.
+    """Keep Python from tearing down these libraries, which costs each rank half a second.
 
     Register it before they are imported, so that it runs after every other exit hook. The
-    script's own modules and the standard library are finalised as ever.
+    script's own modules and the standard library are finalised as usual.
     """
     names = [
         name for name in loaded if _SKIP_TEARDOWN.match(name) and not _HOLDS_WRITERS.search(name)
@@ -40,7 +40,7 @@ def skip_teardown_at_exit(loaded: List[str]) -> None:
 
 
 def run(rank: Forked, initial: Dict[str, str]) -> None:
-    """`initial` is the environment before any import. What the imports changed in it stays."""
+    """Run the script. `initial` is the environment before the imports, whose changes are kept."""
     for name in initial.keys() - rank.env.keys():
         os.environ.pop(name, None)
     os.environ.update({name: each for name, each in rank.env.items() if each != initial.get(name)})

@@ -55,8 +55,8 @@ def main() -> None:
 
 
 def _load(imports: Sequence[Import]) -> Optional[str]:
-    """Returns why the ranks cannot be forked from here, if they cannot."""
-    gc.disable()  # It would only walk over what is going to stay.
+    """Import the libraries. Return why the ranks cannot be forked from here, or None."""
+    gc.disable()  # It would only scan objects that stay alive.
     try:
         for each in imports:
             __import__(each.module, fromlist=each.members)
@@ -71,7 +71,7 @@ def _load(imports: Sequence[Import]) -> Optional[str]:
 
 
 def _gpu_problem(gpu: Optional[str]) -> Optional[str]:
-    """CUDA does not survive a fork."""
+    """Return why forked ranks could not use the GPU, or None. CUDA does not survive a fork."""
     for entry in os.listdir("/proc/self/fd"):
         if os.path.realpath("/proc/self/fd/" + entry).startswith(("/dev/nvidia", "/dev/dxg")):
             return "importing its libraries opens a GPU"
@@ -95,7 +95,7 @@ def _gpu_problem(gpu: Optional[str]) -> Optional[str]:
 
 
 def _receive(agent: socket.socket) -> Optional[List[Tuple[int, int]]]:
-    """A keeper's input, its output, and the ranks' pipes: the agent's number for each, and ours."""
+    """Receive a keeper's input, output and rank pipes, as pairs of the agent's fd and ours."""
     found: List[Tuple[int, int]] = []
     while True:
         fds = array.array("i")
@@ -111,7 +111,7 @@ def _receive(agent: socket.socket) -> Optional[List[Tuple[int, int]]]:
 
 
 def _fork_orphan(agent: socket.socket) -> bool:
-    """True in a grandchild that the agent has adopted, as if it had started that itself."""
+    """Fork a grandchild that the agent adopts as its own child. Return True in the grandchild."""
     ours, theirs = os.pipe()
     intermediate = os.fork()
     if intermediate:

@@ -27,7 +27,10 @@ def has_gpu() -> bool:
 
 
 def find_toolkit(major: int, architectures: Sequence[int], python: str) -> Toolkit:
-    """`major` is TensorFlow's CUDA. With no `architectures`, those of this machine's cards."""
+    """Find the toolkit for TensorFlow's CUDA `major`.
+
+    `architectures` defaults to this machine's.
+    """
     others = []
     for nvcc in _compilers(python):
         version = re.search(r"release (\d+)\.\d+", output_of([nvcc, "--version"]) or "")
@@ -60,7 +63,7 @@ def _cards() -> List[int]:
     )
     if not found:
         raise UsageError(
-            "nvidia-smi does not tell which cards to build for",
+            "nvidia-smi does not report which cards to build for",
             "name their compute capabilities, as in --cuda-arch 80,90 for the A100 and the H100",
         )
     return [int(major + minor) for major, minor in found]

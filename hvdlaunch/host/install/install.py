@@ -21,7 +21,7 @@ _FIRST_WITH_CUDA_12 = (2, 15)  # and the first whose CUDA libraries come from pi
 class SetupOptions(NamedTuple):
     tensorflow: str = DEFAULT_TENSORFLOW
     gpu: Optional[bool] = None
-    """None: if this machine has one."""
+    """None means: build for GPUs if this machine has one."""
     architectures: Sequence[int] = ()
     mpi: bool = False
 
@@ -86,7 +86,7 @@ def _install_tensorflow(target: Target, steps: Steps, options: SetupOptions, gpu
 
 
 def _compile_bytecode(target: Target, steps: Steps) -> None:
-    """uv installs none, and without it every rank takes twice as long to import TensorFlow."""
+    """Compile bytecode, which uv does not. Without it, importing TensorFlow takes twice as long."""
     folders = [
         package["location"]
         for name, package in target.packages.items()

@@ -18,7 +18,7 @@ from hvdlaunch.host.install.wheel import wheel_for
 
 
 def _target(steps: Steps, given: bool) -> Target:
-    """An environment that the user chose is set up in place. Otherwise we keep one of our own."""
+    """Return the environment that the user chose, or else the one that hvdlaunch manages."""
     isolated = sys.prefix != sys.base_prefix or os.path.isdir(
         os.path.join(sys.prefix, "conda-meta")
     )

@@ -99,7 +99,7 @@ _WITH_NEW_STREAMS = [
 
 
 def patches_for(tensorflow: Tuple[int, ...], gpu: bool) -> List[Patch]:
-    """The patches for a build against that version of TensorFlow."""
+    """Return the patches for a build against that version of TensorFlow."""
     patches = _ALWAYS + (_WITH_NCCL if gpu else [])
     if tensorflow >= (2, 16):
         patches += [_WITHOUT_XLA, *(_WITH_NEW_STREAMS if gpu else [])]

@@ -27,7 +27,7 @@ class Recipe(NamedTuple):
     env: Dict[str, str]
     """Horovod's build switches."""
     inputs: Dict[str, Any]
-    """What the result depends on besides."""
+    """The other things that the result depends on."""
     paths: Dict[str, str]
     """Variables that tell the build where things are, which does not change the result."""
 
@@ -36,12 +36,12 @@ class Recipe(NamedTuple):
         return _key([self.patches, self.env, self.inputs])
 
     def key_of(self, *inputs: str) -> str:
-        """The key of another wheel, which depends on only some of these inputs."""
+        """Return the key of another wheel, which depends on only some of these inputs."""
         return _key([self.inputs[name] for name in inputs])
 
     @property
     def version(self) -> str:
-        """The wheel's version, by which an installed build is recognised."""
+        """Return the wheel's version, by which an installed build is recognised."""
         return f"{HOROVOD_VERSION}+hvdlaunch.k{self.key}"
 
     @property
@@ -123,7 +123,7 @@ def _compiler() -> Optional[str]:
 
 
 def _mpi() -> Optional[List[Optional[str]]]:
-    """What identifies the MPI library, if there is a compiler for it."""
+    """Return what identifies the MPI library, if there is a compiler for it."""
     command = output_of(["mpicxx", "-show"])
     return [command, output_of(["mpicxx", "--showme:version"])] if command else None
 
@@ -137,7 +137,7 @@ def _vector_instructions() -> List[str]:
 
 
 def _build_digest(tensorflow: str) -> str:
-    """Tells apart builds of one TensorFlow version, such as conda's and pip's."""
+    """Return a hash that differs between builds of one TensorFlow, such as conda's and pip's."""
     digest = hashlib.sha256()
     for name in sorted(os.listdir(tensorflow)):
         path = os.path.join(tensorflow, name)

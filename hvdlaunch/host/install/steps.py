@@ -19,7 +19,7 @@ _PROGRESS_SECONDS = 15
 
 
 def cache_directory(*parts: str) -> str:
-    """A folder in this user's cache, created if need be."""
+    """Return a folder in this user's cache, created if need be."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     root = os.path.join(home, "hvdlaunch")
     path = os.path.join(root, *parts)
@@ -35,7 +35,7 @@ def cache_directory(*parts: str) -> str:
 
 
 class Steps:
-    """One set-up's log, and its voice."""
+    """One set-up's log, and the function that prints its progress."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self.say = say
@@ -48,7 +48,7 @@ class Steps:
         command: Sequence[str],
         env: Optional[Dict[str, str]] = None,
         cwd: Optional[str] = None,
-        fix: str = "mend the cause above and run `hvdlaunch setup` again",
+        fix: str = "fix the cause above and run `hvdlaunch setup` again",
     ) -> None:
         """Run `command` with `env` added to the environment; raise if it fails."""
         self.say(title)

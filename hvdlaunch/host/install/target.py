@@ -24,7 +24,7 @@ _INSTALL_FIX = (
 
 
 def output_of(command: Sequence[str]) -> Optional[str]:
-    """What a command prints, or None if it is missing or fails."""
+    """Return what a command prints, or None if it is missing or fails."""
     try:
         raw = subprocess.check_output(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     except (OSError, subprocess.CalledProcessError):
@@ -64,7 +64,7 @@ class Target:
 
     @property
     def nccl(self) -> str:
-        """Where NVIDIA's wheel puts NCCL, beside TensorFlow."""
+        """Return where NVIDIA's wheel puts NCCL, beside TensorFlow."""
         return os.path.join(
             os.path.dirname(self.packages["tensorflow"]["location"]), "nvidia", "nccl"
         )
@@ -78,7 +78,10 @@ class Target:
         self.refresh()
 
     def _find_pip(self) -> List[str]:
-        """uv makes environments without pip: borrow one instead of adding it to them."""
+        """Return a command that runs pip.
+
+        uv's environments have none, so use one from elsewhere.
+        """
         if "pip" in self.packages:
             return [self.python, "-m", "pip"]
         wheel = output_of([self.python, "-c", _BUNDLED_PIP])

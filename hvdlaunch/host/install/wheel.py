@@ -25,7 +25,7 @@ _BYTES_PER_COMPILER = 3 << 29
 
 
 def wheel_for(recipe: Recipe, target: Target, steps: Steps) -> str:
-    """The path of the wheel, which is built unless the cache has it."""
+    """Return the path of the wheel, which is built unless the cache has it."""
     folder = cache_directory("wheels", recipe.key)
     pattern = os.path.join(glob.escape(folder), "*.whl")
     with exclusive(os.path.join(folder, "lock"), steps):
@@ -49,7 +49,7 @@ def _build(recipe: Recipe, target: Target, steps: Steps, work: str) -> str:
     source = unpack(_fetch(target, work, env), work)
     patches.apply(recipe.patches, source)
 
-    # Stray HOROVOD_* switches would change the build behind the cache key's back.
+    # Stray HOROVOD_* switches would change the build without changing the cache key.
     unwanted = [name for name in os.environ if name.startswith("HOROVOD_") and name not in env]
     env.update(
         HOROVOD_CMAKE=os.path.join(tools, "cmake", "data", "bin", "cmake"),
@@ -98,7 +98,7 @@ def unpack(archive: str, work: str) -> str:
 
 
 def _compilers() -> int:
-    """As many as there are cores and memory for."""
+    """Return how many compilers the cores and the memory allow at once."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

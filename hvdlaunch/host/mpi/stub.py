@@ -11,7 +11,7 @@ from hvdlaunch.shared.protocol.onhost import MpiEnvironment
 from hvdlaunch.shared.protocol.record import Message
 
 _MPI_PREFIXES = ("OMPI_", "OPAL_", "ORTE_", "PRTE_", "PMIX_", "PMI_", "SLURM_")
-# The stubs' Slurm step holds no GPUs, and the rank should not hear otherwise of its own.
+# The stubs' Slurm step holds no GPUs, and the rank must not inherit that.
 _NOT_PASSED_ON = ("SLURM_CPU", "SLURM_GPU", "SLURM_STEP_GPUS")
 
 

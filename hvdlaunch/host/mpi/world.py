@@ -87,7 +87,7 @@ class World:
         def read() -> None:
             data = connection.recv(1 << 16)
             messages = decoder.feed(data)
-            if messages or not data:  # Each caller says one thing, and then waits.
+            if messages or not data:  # Each stub sends one message, and then waits.
                 self._loop.forget(connection)
             for message in messages:
                 self._on_message(connection, message)

@@ -71,7 +71,7 @@ def gather(question: GatherFacts) -> HostFacts:
 
 
 def _enter(workdir: str) -> Optional[str]:
-    """Why the directory could not be entered, in which case we are at home."""
+    """Enter the directory. If that fails, enter the home directory and return the reason."""
     home = os.path.expanduser("~")
     try:
         os.chdir(os.path.join(home, os.path.expanduser(workdir)))

@@ -1,4 +1,4 @@
-"""Ask nvidia-smi about this host's GPUs. It runs as a child, since a sick driver hangs callers."""
+"""Ask nvidia-smi about this host's GPUs. It runs as a child, since a broken driver hangs it."""
 
 import contextlib
 import glob
@@ -22,7 +22,7 @@ _LOST = re.compile(
 )
 # Images carry nvidia-smi onto machines that have no card, where it says one of these.
 _NO_CARD = re.compile("No devices (were )?found|couldn't communicate with")
-# Some desktops compute a little, and MPS serves whoever does.
+# Some desktops compute a little, and MPS computes for other processes.
 _HARMLESS = ("Xorg", "Xwayland", "gnome-shell", "gnome-remote-desktop", "kwin", "nvidia-cuda-mps")
 
 
@@ -104,7 +104,7 @@ def find_gpus(env: Dict[str, str]) -> GpuFacts:
 
 
 def _in_parallel(*calls: Callable[[], Any]) -> List[Any]:
-    """Without persistence mode each call takes a second, and a hung one takes its deadline."""
+    """Run the calls in parallel. Each takes a second without persistence mode, or may hang."""
     results: List[Any] = [None] * len(calls)
 
     def work(index: int) -> None:
@@ -119,7 +119,7 @@ def _in_parallel(*calls: Callable[[], Any]) -> List[Any]:
 
 
 def _parse_listing(listing: str) -> Tuple[List[_Listed], List[LostGpu]]:
-    """The usable devices, where MIG instances stand for their card, and the lost cards."""
+    """Return the usable devices, where MIG instances stand for their card, and the lost cards."""
     gpus: List[_Listed] = []
     lost = []
     card = None
@@ -156,7 +156,7 @@ def _details(env: Dict[str, str], *options: str) -> Dict[str, _Details]:
 def query(
     kind: str, fields: str, env: Dict[str, str], options: Sequence[str] = ()
 ) -> List[List[str]]:
-    """The rows of a query whose first field is a UUID. Its last field may hold commas."""
+    """Return the rows of a query whose first field is a UUID. Its last field may hold commas."""
     command = ["nvidia-smi", f"--query-{kind}={fields}", "--format=csv,noheader,nounits", *options]
     status, output = run(command, DEADLINE_SECONDS, env)
     if status == _INVALID_ARGUMENT and fields.endswith(",compute_cap"):  # before driver 510

@@ -122,7 +122,10 @@ class Scanner:
                 yield from self._file(path + "/__main__.py", "__main__", own)
 
     def _find(self, parts: List[str]) -> Optional[str]:
-        """A folder without __init__.py counts only where nothing installed has its name."""
+        """Find a user's module.
+
+        A folder without __init__.py counts only if no package has its name.
+        """
         stems = [os.path.join(folder, *parts) for folder in self._folders]
         for stem in stems:
             if os.path.isfile(stem + "/__init__.py"):

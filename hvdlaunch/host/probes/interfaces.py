@@ -37,7 +37,7 @@ def list_interfaces() -> List[Interface]:
 
 
 def network_id() -> str:
-    """Equal for processes that share a loopback interface."""
+    """Return an ID that is equal for processes that share a loopback interface."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return "{} {} {}".format(

@@ -31,7 +31,7 @@ def in_container() -> bool:
 
 
 def cores() -> List[List[int]]:
-    """The CPUs that we may use, with those that share a core together."""
+    """Return the CPUs that we may use, grouped by core."""
     found: Dict[int, List[int]] = {}
     for cpu in sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else []:
         siblings = cpu_list(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -40,7 +40,7 @@ def cores() -> List[List[int]]:
 
 
 def cpu_list(path: str) -> List[int]:
-    """From a file that holds something like 0-3,8."""
+    """Read a list of CPUs, such as 0-3,8, from a file."""
     try:
         with open(path) as file:
             spans = re.findall(r"(\d+)(?:-(\d+))?", file.read())
@@ -58,7 +58,7 @@ def free_bytes(path: str) -> Optional[int]:
 
 
 def cuda_libraries(env: Dict[str, str], tensorflow: str) -> List[str]:
-    """Those that the loader or TensorFlow would find. Loading them would take seconds."""
+    """List the CUDA libraries that the loader or TensorFlow would find. Loading takes seconds."""
     folders = [*env.get("LD_LIBRARY_PATH", "").split(":"), os.path.join(sys.prefix, "lib")]
     folders += glob.glob(glob.escape(os.path.dirname(tensorflow)) + "/nvidia/*/lib")
     folders += [
@@ -77,7 +77,7 @@ def cuda_libraries(env: Dict[str, str], tensorflow: str) -> List[str]:
 
 
 def own_address() -> str:
-    """What this host's name resolves to, or "" if it does not."""
+    """Return what this host's name resolves to, or "" if it does not."""
     try:
         return str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
     except (OSError, UnicodeError):

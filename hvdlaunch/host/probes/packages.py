@@ -20,7 +20,7 @@ _PROVIDERS = {
 
 
 def find(module: str, path: List[str]) -> Optional[Dict[str, Any]]:
-    """Where `module` is found on `path`, and the distributions there that provide it."""
+    """Return where `module` is found on `path`, and the distributions there that provide it."""
     spec = PathFinder.find_spec(module, path)
     if spec is None or spec.origin in (None, "namespace"):
         return None
@@ -50,7 +50,10 @@ def find(module: str, path: List[str]) -> Optional[Dict[str, Any]]:
 
 
 def _head(*patterns: str) -> bytes:
-    """The start of the first file that matches. A library's symbols and needs are in there."""
+    """Return the start of the first matching file.
+
+    It holds a library's symbols and dependencies.
+    """
     for path in (path for pattern in patterns for path in sorted(glob.glob(pattern))):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return file.read(1 << 20)
@@ -63,7 +66,10 @@ def _first(pattern: str, text: str) -> Optional[str]:
 
 
 def _tensorflow_build(location: str) -> Dict[str, Any]:
-    """1.15 keeps its code in tensorflow_core. 2.22 states its CUDA only as a requirement."""
+    """Read the build information.
+
+    1.15 keeps its code in tensorflow_core. 2.22 states its CUDA only as a requirement.
+    """
     folder = glob.escape(os.path.dirname(location))
     names = ("tensorflow", "tensorflow_core")
     info = _head(*(f"{folder}/{name}/python/platform/build_info.py" for name in names)).decode(
@@ -101,7 +107,7 @@ _BUILDS = {"tensorflow": _tensorflow_build, "horovod": _horovod_build}
 
 
 def describe(path: List[str]) -> Dict[str, Any]:
-    """This interpreter, and the packages that matter to a job."""
+    """Return this interpreter, and the packages that matter to a job."""
     found = {name: find(name, path) for name in ("tensorflow", "keras", "horovod", "mpi4py", "pip")}
     return {
         "executable": sys.executable,

@@ -1,8 +1,8 @@
 """Decide, without running a script, which of its imports can be made before it starts.
 
-They are those that it is sure to reach before it does anything that might set a variable, since
-TensorFlow, Keras and NumPy read some when they are imported. What is not known to be harmless
-counts as such.
+These are the imports that it is sure to reach before anything that might set a variable, since
+TensorFlow, Keras and NumPy read some when they are imported. Any statement that is not known to be
+harmless is assumed to set one.
 """
 
 import ast
@@ -35,7 +35,7 @@ class Decision(NamedTuple):
     imports: List[Import]
     """What to import, in order. It is empty if the ranks must start cold."""
     why: Optional[str] = None
-    """None where nobody would expect preloading."""
+    """Why the ranks start cold. It is None where nobody would expect preloading."""
 
 
 class _Stop(Exception):
@@ -109,7 +109,7 @@ class _SafeImports:
             raise _Stop(f"{step.where} imports {step.foreign}, which could set a variable")
 
     def _inspect(self, node: Any, where: str) -> None:
-        """A statement that is not an import, with all of it that runs at once."""
+        """Check a statement that is not an import, and every part of it that runs immediately."""
         changes = isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del))
         if (changes and isinstance(node, (ast.Attribute, ast.Subscript))) or isinstance(
             node, ast.AugAssign

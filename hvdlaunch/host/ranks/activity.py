@@ -24,7 +24,7 @@ class Usage(NamedTuple):
 
 
 def _task(path: str) -> Usage:
-    """Of a process with its reaped children, or of one thread."""
+    """Return the usage of a process with its reaped children, or of one thread."""
     with open(path + "/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].split()
     ticks = sum(map(int, fields[11:13] if "/task/" in path else fields[11:15]))

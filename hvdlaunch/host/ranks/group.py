@@ -42,7 +42,7 @@ class Ranks:
         self._on_exit = on_exit
         self._on_end = on_end
         self._running: Set[int] = {rank.rank for rank in launch.ranks}
-        self._no_sigterm: Set[int] = set()  # from SIGTERM: they had it, or are on their way out
+        self._no_sigterm: Set[int] = set()  # They already got it, or are exiting.
         self._streams = Streams(loop, outbox)
         self._draining = False
 
@@ -64,7 +64,7 @@ class Ranks:
         uuids = {rank.rank: rank.gpu for rank in ranks if rank.gpu}
         for_smi = {**os.environ, "PATH": to_native(env["PATH"])}
         self._pulse = PulseSender(launch.pulse_seconds, uuids, for_smi, outbox.send)
-        # Until the ranks exist, the preloader's work is theirs, and so is its hanging.
+        # Until the ranks exist, the preloader's activity counts as theirs, so its hangs are found.
         self._pulse.pids.update(
             dict.fromkeys(self._running, preloader.pid) if preloader.pid else {}
         )
@@ -83,21 +83,27 @@ class Ranks:
             )
 
     def abort(self) -> None:
-        """No checkpoint: a rank that would answer SIGTERM with one is killed outright."""
+        """End the ranks without a checkpoint.
+
+        A rank that would save one on SIGTERM gets SIGKILL.
+        """
         self._reports.read_pending()
         self._signal(self._reports.can_checkpoint() - self._no_sigterm, signal.SIGKILL)
         self._terminate(self._running)
         self._loop.later(KILL_SECONDS, lambda: self._signal(self._running, signal.SIGKILL))
 
     def drain(self) -> None:
-        """The launcher follows this with an abort when the grace period is over."""
+        """Ask the ranks to save and stop.
+
+        The launcher aborts them when the grace period is over.
+        """
         self._reports.read_pending()
         self._draining = True
         self._reports.ask_to_drain()
         self._terminate(self._running - self._reports.can_checkpoint())
 
     def dump_stacks(self) -> None:
-        """faulthandler writes them from a signal handler, also while Python is stuck in C++."""
+        """Collect the ranks' stacks. faulthandler writes them even while Python is stuck in C++."""
         alive = processes.descendants(os.getpid(), processes.children())
         paths = {
             rank: os.path.join(self._scratch, f"stack-{pid}")
@@ -124,7 +130,7 @@ class Ranks:
 
     def _signal(self, ranks: Set[int], number: int) -> None:
         if ranks and not self._spawner:
-            self._preloader.close()  # which starts them cold, only for them to get the signal
+            self._preloader.close()  # This starts them cold, so that they can get the signal.
         if ranks and self._spawner:
             debug.note(f"sending {signal.Signals(number).name} to ranks {sorted(ranks)}")
             self._spawner.signal(ranks, number)

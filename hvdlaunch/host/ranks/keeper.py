@@ -48,7 +48,7 @@ class Keeper:
     def run(self) -> None:
         processes.adopt_orphans()
         self._loop.on_signal(signal.SIGCHLD, self._reap)
-        # A scheduler signals every process of a job. What follows from that is the agent's affair.
+        # A scheduler signals every process of a job. The agent decides what to do then.
         for number in (
             signal.SIGTERM,
             signal.SIGINT,
@@ -88,7 +88,7 @@ class Keeper:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
         own_pipes = [[self._renumbered.get(fd, fd) for fd in rank.pipes] for rank in order.ranks]
         pipes = {fd for own in own_pipes for fd in own}
-        # Held back until a child has shed our handler, so that it cannot swallow one.
+        # Block SIGTERM until a child has removed our handler, which would swallow it.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         shared = to_native_env(order.env)  # here, since work in a child copies pages
         for process, own in zip(order.ranks, own_pipes):
@@ -107,7 +107,7 @@ class Keeper:
             os.close(fd)
 
     def _signal(self, order: SignalRanks) -> None:
-        self._reap()  # A rank that has just died of its own accord must not count as our doing.
+        self._reap()  # A rank that has just died by itself must not count as signalled.
         for pid, rank in self._ranks.items():
             if rank in order.ranks:
                 self._signalled.add(rank)
@@ -134,7 +134,7 @@ class Keeper:
 def _set_up_rank_process(
     cpus: Optional[Sequence[int]], ignored: Sequence[int], own_pipes: List[int], pipes: Set[int]
 ) -> None:
-    """In a forked child: take on all that belongs to the rank, except its program."""
+    """Give a forked child the rank's session, signals, streams and CPUs."""
     os.setsid()
     processes.die_with_parent()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -153,7 +153,7 @@ def _set_up_rank_process(
 
 
 def keep(fds: List[int], renumbered: Optional[Dict[int, int]] = None) -> Forked:
-    """Be a keeper, with this input, output and pipes. Returns only in the ranks that it forks."""
+    """Be a keeper, with this input, output and pipes. It returns only in forked ranks."""
     status = 1
     try:
         os.setsid()

@@ -6,7 +6,7 @@ UNFINISHED_SECONDS = 10.0
 
 
 def _last_drawn(line: bytes) -> bytes:
-    """What a terminal would show of a line that carriage returns have redrawn."""
+    """Return what a terminal would show of a line that carriage returns have redrawn."""
     return line.rstrip(b"\r\b").rpartition(b"\r")[2]
 
 

@@ -27,7 +27,7 @@ _LATE = ("HVDLAUNCH_", "HOROVOD_", "NCCL_", "OMPI_")
 
 
 class Preloader:
-    """It lasts across attempts. `why` says why the ranks start cold, if that is worth saying."""
+    """It lasts across attempts. `why` says why the ranks start cold, if the user should know."""
 
     def __init__(self, loop: Loop) -> None:
         self.why: Optional[str] = None
@@ -77,7 +77,7 @@ class Preloader:
             self._run_callbacks()
 
     def fork_keeper(self, fds: List[int]) -> Optional[int]:
-        """With this input, this output and these pipes. Returns its pid, or None if we failed."""
+        """Fork a keeper with this input, output and pipes. Return its pid, or None on failure."""
         if not self.ready:
             return None
         try:
@@ -125,7 +125,7 @@ class Preloader:
         for fd in self._streams:
             os.set_blocking(fd, False)
             self._loop.watch(fd, functools.partial(self._read_output, fd))
-        with contextlib.suppress(OSError):  # If it has died, that is heard next.
+        with contextlib.suppress(OSError):  # If it has died, `_on_reply` finds out.
             self._socket.send(wire.encode(request))
         self._loop.watch(self._socket, self._on_reply)
 

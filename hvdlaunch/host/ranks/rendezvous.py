@@ -63,7 +63,10 @@ class Rendezvous:
             self._answer(client, value)
 
     def on_deleted(self, message: StoreDeleted) -> None:
-        """Scopes recur at the next hvd.init(), which stale addresses would abort."""
+        """Forget the scope.
+
+        The next hvd.init() uses it again, and stale addresses would abort it.
+        """
         self._cache.pop(message.scope, None)
         for client in self._deleting.pop((message.scope, message.key), []):
             self._respond(client, 200)

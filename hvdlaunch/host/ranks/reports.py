@@ -31,7 +31,7 @@ class Reports:
                 hook.send(wire.encode(Drain()))
 
     def read_pending(self) -> None:
-        """Take in all that was said so far, so that a rank's last words precede its exit."""
+        """Read all pending reports, so that a rank's last reports come before its exit."""
         with contextlib.suppress(OSError):
             while True:
                 self._add_connection(self._listener.accept()[0])

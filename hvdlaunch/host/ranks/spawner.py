@@ -44,7 +44,7 @@ class Spawner:
         self._send(SignalRanks(sorted(ranks), int(number)))
 
     def close(self) -> None:
-        """The keeper then kills everything below it."""
+        """Close the keeper's input, which makes it kill all its descendants."""
         if self._open:
             self._open = False
             os.close(self._to_keeper)

@@ -23,7 +23,7 @@ class Streams:
         loop.later(1.0, self._tick)
 
     def open(self, rank: int) -> List[int]:
-        """Returns the ends to which the rank writes its output and its errors."""
+        """Return the ends to which the rank writes its output and its errors."""
         ends = []
         for stream in (1, 2):
             ours, theirs = os.pipe()
@@ -38,7 +38,7 @@ class Streams:
             self._outbox.spool(Output(rank, stream, lines))
 
     def close(self) -> None:
-        """After reading what is left."""
+        """Read what is left in the pipes, and close them."""
         for fd in list(self._open):
             for _ in range(64):  # Bounded, as a process beyond our reach may hold the pipe.
                 if fd in self._open:

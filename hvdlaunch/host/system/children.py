@@ -23,7 +23,7 @@ def is_program(name: str, path: str) -> bool:
 
 
 def module_command(module: str) -> List[str]:
-    """Isolated, so that neither the user's files nor their packages can shadow ours."""
+    """Return a command that runs the module isolated, so the user's code cannot shadow ours."""
     code = f"import sys; sys.path.append(sys.argv[1]); from {module} import main; main()"
     return [sys.executable, "-I", "-S", "-c", code, BUNDLE]
 
@@ -31,7 +31,7 @@ def module_command(module: str) -> List[str]:
 def run(
     command: Sequence[str], seconds: float, env: Optional[Dict[str, str]] = None, feed: bytes = b""
 ) -> Tuple[Optional[int], str]:
-    """A command's status and output. The status is None if it had to be killed.
+    """Run a command and return its status and output. The status is None if it was killed.
 
     subprocess.run would wait for the kill to take effect, which inside a hung driver is never.
     """

@@ -8,7 +8,7 @@ from hvdlaunch.host.system.children import BUNDLE
 from hvdlaunch.shared.native import from_native
 from hvdlaunch.shared.protocol.orders import HostLaunch
 
-# Whoever sets one of these has plans of their own for the CPUs.
+# A user who sets one of these manages the CPUs, so we do not.
 _CPU_VARIABLES = (
     "OMP_NUM_THREADS TF_NUM_INTRAOP_THREADS OMP_PLACES KMP_AFFINITY HOROVOD_THREAD_AFFINITY".split()
 )
@@ -19,7 +19,7 @@ def user_places_cpus(launch: HostLaunch) -> bool:
 
 
 def environment(launch: HostLaunch) -> Dict[str, str]:
-    """This host's environment, without what an enclosing job left in it, under the plan's."""
+    """Return this host's variables without an enclosing job's, overridden by the plan's."""
     env: Dict[str, str] = dict(launch.defaults)
     for name, value in os.environ.items():
         if name not in launch.unset and not name.startswith("HVDLAUNCH_"):

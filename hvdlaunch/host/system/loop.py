@@ -42,7 +42,7 @@ class Loop:
         self._handlers.setdefault(number, signal.signal(number, lambda *_: None))
 
     def restore_signals(self) -> None:
-        """In a forked child: give the signals back."""
+        """Restore the original signal handlers in a forked child."""
         signal.set_wakeup_fd(-1)
         for number, handler in self._handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -56,7 +56,10 @@ class Outbox:
         return self._spool.popleft()
 
     def _next(self) -> List[Message]:
-        """Control messages leave together, since each write costs the launcher a packet."""
+        """Return the next messages.
+
+        Control messages go together, since each write costs a packet.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._control or self._dropped or self._spool)
             if self._control:

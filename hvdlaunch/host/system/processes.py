@@ -30,7 +30,7 @@ def die_with_parent() -> None:
 
 
 def children() -> Dict[int, List[int]]:
-    """Those of every process."""
+    """Return the children of every process."""
     found: Dict[int, List[int]] = {}
     for entry in os.listdir("/proc") if sys.platform == "linux" else []:
         if entry.isdigit():
@@ -50,7 +50,7 @@ def descendants(root: int, children_of: Dict[int, List[int]]) -> List[int]:
 
 
 def has_children() -> bool:
-    """Reap the children that have ended, and tell whether any is left."""
+    """Reap the children that have ended, and return whether any is left."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -66,7 +66,7 @@ def send_signal(pid: int, number: int) -> None:
 
 
 def catches(pid: int, number: int) -> bool:
-    """Whether the process has a handler for the signal now, and so would survive it."""
+    """Return whether the process has a handler for the signal now, and so would survive it."""
     with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/status", "rb") as file:
         return bool(int(file.read().partition(b"SigCgt:")[2].split()[0], 16) >> (number - 1) & 1)
     return False

@@ -6,7 +6,7 @@ import re
 
 
 def scratch_folder() -> str:
-    """A scheduler's TMPDIR can make a socket's path too long."""
+    """Create a private folder. Avoid a long TMPDIR, which would make a socket's path too long."""
     base = os.environ.get("TMPDIR", "")
     if not (re.fullmatch(r"/[\w/.-]{1,50}", base) and os.access(base, os.W_OK)):
         base = "/tmp"

@@ -36,7 +36,7 @@ from hvdlaunch.shared.protocol.record import Message
 _ABORT_SECONDS = 5.0
 # A thread that is not a daemon can keep a rank alive for ever after its script has failed.
 _EXIT_AFTER_EXCEPTION_SECONDS = 5.0
-# A scheduler signals a job's processes one by one, so a rank may die before we hear of it.
+# A scheduler signals a job's processes one by one, so a rank may die before we get ours.
 _SIGNAL_LAG_SECONDS = 2.0
 
 
@@ -211,7 +211,7 @@ class Attempt:
             and self.phase == "running"
         ):
             message = f"the ranks train without Horovod, as {self._plan.size} separate models"
-            fix = "add --auto, or call hl.distribute(model); add --independent if it is meant"
+            fix = "add --auto, or call hl.distribute(model); add --independent if that is intended"
             if spec.auto:
                 fix = "--auto handles only fit(): call hl.distribute(model, optimizer) instead"
             self._fail(Refused(message, fix))
@@ -227,7 +227,7 @@ class Attempt:
         self._check_absence()
 
     def _check_absence(self) -> None:
-        """Ranks that are in hvd.init() would wait for ever for one that has ended without it."""
+        """Fail if a rank ended without calling hvd.init(), where the others would wait for ever."""
         if self.phase == "running" and self._joining and len(self._running) < self._plan.size:
             for rank in sorted(set(range(self._plan.size)) - self._running - self._joining)[:1]:
                 self._fail(Absent(), self._plan.ranks[rank].host, rank)
@@ -257,7 +257,7 @@ class Attempt:
         if self.phase != "aborting":
             self._abort()
             return
-        # A host whose ranks have all ended is only sending their last output. Others are let go.
+        # A host whose ranks have all ended is only sending their last output. Drop the others.
         self._deadline = None
         for name in self._hosts & {self._plan.ranks[rank].host for rank in self._running}:
             self._hosts.remove(name)

@@ -114,7 +114,7 @@ def diagnose(
         if isinstance(what, Hung):
             if gone := [end for end in ends if end.rank.rank == event.rank and end.status == 0]:
                 return _left_early(gone[0], [])
-            fix = "if the job can rightly be idle that long, raise --hang-timeout"
+            fix = "if the job may really be idle that long, raise --hang-timeout"
             return Outcome("failed", EXIT_HUNG, what.report, fix, event.rank, "hang")
         if isinstance(what, Absent):
             assert event.rank is not None
@@ -141,7 +141,10 @@ def _left_early(finished: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
 
 
 def _precedes(culprit: RankEnd, place: int, stop: Stop) -> bool:
-    """A scheduler's signal may end a rank a moment before the launcher hears of it."""
+    """Return whether the failure came before the stop.
+
+    A scheduler's signal may end a rank just before the launcher receives it.
+    """
     signalled = culprit.status in SIGNALLED_STATUSES
     return culprit.noticed < place and not (signalled and stop.drain)
 

@@ -31,13 +31,13 @@ def describe_ranks(plan: LaunchPlan, ranks: Iterable[int]) -> str:
 
 
 def main_stack(dump: str) -> list[str]:
-    """The main thread's frames, innermost first. faulthandler lists that thread last."""
+    """Return the main thread's frames, innermost first. faulthandler lists that thread last."""
     lines = (line.strip() for line in dump.strip().rpartition("\n\n")[2].splitlines()[1:])
     return list(itertools.takewhile(lambda line: "/hvdlaunch/host/forkserver/" not in line, lines))
 
 
 def _abridged(frames: list[str]) -> list[str]:
-    """The innermost calls, and then the script's own, which libraries would crowd out."""
+    """Keep the innermost calls and the script's own, and leave out the other library frames."""
     shown = frames[:_INNERMOST]
     for frame in frames[_INNERMOST:]:
         line = "..." if _LIBRARY.search(frame) else frame
@@ -49,7 +49,7 @@ def folded_stacks(plan: LaunchPlan, dumps: Mapping[int, str]) -> str:
     alike: dict[tuple[str, ...], list[int]] = {}
     for rank, dump in sorted(dumps.items()):
         alike.setdefault(
-            tuple(_abridged(main_stack(dump)) or ["no Python stack is to be had"]), []
+            tuple(_abridged(main_stack(dump)) or ["its Python stack could not be read"]), []
         ).append(rank)
     return "".join(
         f"\n  {describe_ranks(plan, ranks)}, innermost call first:"
@@ -66,7 +66,7 @@ def blame(
     coordinator_stderr: str,
     finished: Collection[int] = (),
 ) -> tuple[list[int], str]:
-    """The ranks that the others wait for, and that in words. `dumps` has every running rank.
+    """Return the ranks that the others wait for, and a message. `dumps` has every running rank.
 
     `finished` has those that ended well, as long as no running rank is on its way out too.
     """
@@ -77,7 +77,7 @@ def blame(
     stalled = set(map(int, _STALLED.findall(coordinator_stderr.rpartition("Missing ranks:")[2])))
     suspects = (
         (running & set(frozen), "stopped by a signal or a debugger"),
-        (running - set(joining) if joining else set(), "yet to reach hvd.init()"),
+        (running - set(joining) if joining else set(), "not yet in hvd.init()"),
         (running - waiting if waiting else set(), "missing from a collective"),
         (running & stalled if waiting else set(), "missing from a collective"),
         # Horovod should fail a collective when a rank leaves, but now and then it never returns.

@@ -58,7 +58,7 @@ class Monitor:
             self._slow = [*self._slow, least if slow else None][-_SLOW_REPORTS:]
 
     def on_pulse(self, pulse: Pulse) -> list[str]:
-        """Returns the warnings that are new."""
+        """Return the warnings that are new."""
         for each in pulse.ranks:
             rank = each.rank
             if rank not in self._quiet:
@@ -121,7 +121,7 @@ class Monitor:
         return found
 
     def progress(self) -> dict[str, Any]:
-        """For the live view and for `status`."""
+        """Return the figures for the status line and for `hvdlaunch status`."""
         known: dict[str, float | None] = {}
         if latest := self._latest:
             known["step"], known["loss"] = latest.step, latest.loss

@@ -30,7 +30,7 @@ _FIX = (
 def mpi_world(
     cluster: Cluster, plan: LaunchPlan, launches: Mapping[str, HostLaunch]
 ) -> Iterator[None]:
-    """While it lasts, the ranks that the agents start belong to one world."""
+    """Put the ranks that the agents start inside this context into one MPI world."""
     scripts = cluster.ask(
         {name: OpenMpiWorld(launch) for name, launch in launches.items()}, _FORMING_SECONDS
     )

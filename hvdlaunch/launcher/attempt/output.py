@@ -28,7 +28,7 @@ class RankOutput:
         console: Console | None,
         post: Callable[[Message], None] = lambda message: None,
     ) -> None:
-        """`post` hears of output that the job's preset takes for a failure."""
+        """`post` is called for output that the job's preset counts as a failure."""
         self._plan, self._post = plan, post
         rules = plan.spec.trainer.stop_at if plan.spec.trainer else []
         self._fatal = [(re.compile(rule["text"].encode()), rule) for rule in rules]
@@ -62,7 +62,7 @@ class RankOutput:
             self._tails[rank] = (self._tails[rank] + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
 
     def stderr_tail(self, rank: int) -> str:
-        """The end of the rank's standard error."""
+        """Return the end of the rank's standard error."""
         return readable(self._tails[rank]).decode()
 
     def _warn(self, text: str) -> None:
@@ -74,7 +74,7 @@ class RankOutput:
             self._write(self._paths.rank_log(self._plan.run.attempt, rank), lines, "ab")
 
     def _copy(self, rank: int, stream: int, lines: bytes, mode: str) -> None:
-        """In horovodrun's layout."""
+        """Copy the lines to --output-filename, in horovodrun's layout."""
         if root := self._plan.spec.output_filename:
             folder = os.path.join(root, f"rank.{rank:0{len(str(self._plan.size - 1))}}")
             if not lines:

@@ -16,7 +16,7 @@ class _Scope:
     waiting: dict[str, set[str]] = field(default_factory=dict)
     written: list[str] = field(default_factory=list)
     sent: dict[str, int] = field(default_factory=dict)
-    """How far into `written` each host has been told."""
+    """How many entries of `written` each host has been sent."""
 
     def unsent_keys(self, host: str) -> list[str]:
         start, self.sent[host] = self.sent.get(host, 0), len(self.written)

@@ -12,7 +12,7 @@ def check_files(plan: LaunchPlan) -> Iterator[Finding]:
     command = plan.spec.command
     for host in plan.hosts:
         facts = host.facts
-        # The bundled example needs no files, so it makes do with the home directory.
+        # The bundled example needs no files, so it can run in the home directory.
         if facts.workdir_problem and (command or host.spec.workdir):
             which = host.spec.workdir or "that this was started in"
             yield Finding(

@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""The result of a check."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Finding(NamedTuple):
 
 
 def fold_findings(findings: Iterable[Finding]) -> list[Finding]:
-    """Say once what holds for several hosts."""
+    """Merge findings that are equal on several hosts."""
     hosts: dict[Finding, list[str]] = {}
     for finding in findings:
         hosts.setdefault(finding._replace(host=""), []).append(finding.host)

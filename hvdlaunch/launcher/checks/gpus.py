@@ -39,7 +39,7 @@ def check_gpus(plan: LaunchPlan) -> Iterator[Finding]:
 
 
 def _lost(host: HostPlan) -> Iterator[Finding]:
-    """Only a user who has chosen the GPUs has agreed to go without it."""
+    """Report lost GPUs. They are errors unless the user has chosen which GPUs to use."""
     facts = host.facts
     chosen = host.spec.gpus.indices or facts.visible_devices or facts.granted_devices
     others = fold_numbers({str(gpu.index) for gpu in facts.gpus})

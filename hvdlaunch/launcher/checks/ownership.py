@@ -1,6 +1,6 @@
 """An option about batches or rates must be applied by exactly one party.
 
-Whether a script calls the library cannot be known before it runs. So the verdict falls when its
+Whether a script calls the library cannot be known before it runs. So this is checked when its
 first optimizer starts to train, or failing that when the job ends.
 """
 

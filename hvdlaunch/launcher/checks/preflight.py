@@ -19,7 +19,7 @@ CHECKS = (
     "libcuda libraries lost-gpu busy-gpu mig same-machine cpus shm disk descriptors mpi "
     "preset options gpu-use"
 ).split()
-"""Those that can be skipped. Too few GPUs or no network leave nothing to run."""
+"""The checks that can be skipped. Too few GPUs or no network leave nothing to run."""
 
 
 def preflight(plan: LaunchPlan) -> list[Finding]:
@@ -32,7 +32,7 @@ def preflight(plan: LaunchPlan) -> list[Finding]:
 
 
 def enforce(findings: Iterable[Finding], skipped: Collection[str]) -> list[str]:
-    """Raise all the errors at once. Returns the warnings, which skipped errors have become."""
+    """Raise all the errors at once. Return the warnings, which include the skipped errors."""
     for name in set(skipped).difference(CHECKS):
         raise UsageError(
             f"--skip-check: there is no check named `{name}`", suggestion(name, CHECKS)

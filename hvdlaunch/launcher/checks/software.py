@@ -82,7 +82,7 @@ def _binding(plan: LaunchPlan, host: HostPlan) -> Iterator[Finding]:
         right = next(
             (i.address for i in host.facts.interfaces if i.name == host.interface), "its address"
         )
-        what = f"resolves to {address}, so Gloo will bind there, out of the others' reach"
+        what = f"resolves to {address}, so Gloo will bind there, where the others cannot reach it"
         yield Finding(
             host.name,
             "loopback",

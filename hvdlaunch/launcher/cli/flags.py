@@ -83,7 +83,7 @@ class _Flag(click.Option):
         return click.Choice(choices).shell_complete(ctx, self, incomplete)
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
-        """Further long names are other launchers'."""
+        """Show only the first long name. The others are aliases from other launchers."""
         shown = copy.copy(self)
         shown.opts = [self.opts[0], *(name for name in self.opts[1:] if len(name) <= 3)]
         return click.Option.get_help_record(shown, ctx)
@@ -103,7 +103,7 @@ def _flag(key: str, option: Option) -> click.Option:
 def given(
     parsed: Mapping[str, Any], options: Mapping[str, Option] = ALL_OPTIONS
 ) -> dict[str, Value]:
-    """The flags that were used, as the values that a spec would hold."""
+    """Return the flags that were used, as the values that a spec would hold."""
     found = {}
     for key, texts in parsed.items():
         if not texts:
@@ -121,7 +121,7 @@ def given(
 
 
 def spec_from(parsed: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
-    """The job that these flags ask for, here and now: inside a Slurm job, on its nodes."""
+    """Return the job that these flags ask for. Inside a Slurm job, it runs on that job's nodes."""
     hide_secret_arguments()
     flags = given(horovodrun.translated(parsed))
     return load_spec(flags, command, functools.partial(allocated_nodes, os.environ))

@@ -53,7 +53,7 @@ _CONTROLLERS = {"--gloo": "gloo", "--mpi": "mpi"}
 _FIXED_SIZE = "list the hosts with --hosts; --min-ranks and --max-restarts go on after a failure"
 _POINTERS = {
     "-cb --check-build": "`hvdlaunch doctor` examines the build and the hosts",
-    "--disable-cache": "leave it out: the hosts are checked anew for every job",
+    "--disable-cache": "leave it out: the hosts are checked again for every job",
     "--config-file": "use --config with a spec, as docs/spec.md describes",
     "--max-np --max-num-proc": "use -np",
     "--reset-limit": "use --max-restarts",
@@ -96,7 +96,7 @@ def with_horovodrun_flags(command: click.Command) -> click.Command:
 
 
 def translated(parsed: Mapping[str, Any]) -> dict[str, Any]:
-    """The parsed flags, with horovodrun's turned into our own."""
+    """Return the parsed flags, with horovodrun's turned into our own."""
     ours = {key: each for key, each in parsed.items() if not key.startswith("horovodrun")}
     for flag, variable in _VALUES.items():
         if (text := parsed.get(_key(flag))) is not None:

@@ -33,7 +33,7 @@ COMMANDS = {
 
 class Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Options with no command before them are a command line of horovodrun's."""
+        """Treat options with no command before them as a horovodrun command line."""
         bare = (
             args and args[0].startswith("-") and args[0] not in ("-h", "--help", "-v", "--version")
         )
@@ -99,7 +99,7 @@ def main() -> None:
 
 
 def _occupy_standard_streams() -> None:
-    """If one was closed, the next file or socket would take its number and get its output."""
+    """Open /dev/null on closed standard streams, or the next file would get their output."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(fd)

@@ -53,7 +53,7 @@ class Interrupted(LaunchError):
 
 
 def folded(problems: Problems, kind: type[LaunchError]) -> LaunchError:
-    """One error for many hosts, in which equal problems are said once."""
+    """Return one error for many hosts, which lists equal problems once."""
     hosts: dict[tuple[str, str | None], list[str]] = {}
     for name, problem in sorted(problems.items()):
         hosts.setdefault(problem, []).append(name)
@@ -113,7 +113,7 @@ class Cluster:
         deadline = time.monotonic() + seconds + 1
         while starting:
             giving_up = problems and not wait_for_all
-            if giving_up and not logging_in:  # The job is off. Others may fail alike in a moment.
+            if giving_up and not logging_in:  # The job has failed. Others may soon fail too.
                 deadline = min(deadline, time.monotonic() + 1)
             no_deadline = not (logging_in or giving_up)
             name, message = self.receive_unless_signalled(None if no_deadline else deadline)
@@ -136,7 +136,7 @@ class Cluster:
     def ask(
         self, questions: Mapping[str, Question[Answer]], seconds: float | None = None
     ) -> dict[str, Answer]:
-        """Each host's answer to its question, or one error for all that had none."""
+        """Return each host's answer, or raise one error for all hosts that gave none."""
         for name, question in questions.items():
             self.send(name, question)
         deadline = None if seconds is None else time.monotonic() + seconds
@@ -170,7 +170,7 @@ class Cluster:
             self._links[name].send(message)
 
     def receive(self, deadline: float | None) -> tuple[str, Message]:
-        """The next message and its host, or `Timeout` at the deadline."""
+        """Return the next message and its host, or `Timeout` at the deadline."""
         try:
             seconds = None if deadline is None else max(0.0, deadline - time.monotonic())
             return self._inbox.get(timeout=seconds)
@@ -192,11 +192,11 @@ class Cluster:
         return name, message
 
     def request_drain(self, cause: str) -> None:
-        """From any thread. It counts as SIGUSR1 does."""
+        """Request a drain, as SIGUSR1 does. Any thread may call this."""
         self.post(Signal(signal.SIGUSR1, cause))
 
     def post(self, message: Message) -> None:
-        """From any thread, or from a signal handler."""
+        """Queue a message for the launcher. Any thread or signal handler may call this."""
         self.log.note_message("launcher", message)
         self._inbox.put(("", message))
 

@@ -72,16 +72,14 @@ class Link:
     def beat(self) -> None:
         if self.ready and not self.over:
             self._outgoing.put(Beat())
-            self._missed_beats += self._listening  # Time spent on our own disk is not its silence.
+            self._missed_beats += self._listening  # Time spent writing logs does not count.
             if self._missed_beats > wire.SILENT_BEATS:
                 seconds = wire.SILENT_BEATS * wire.HEARTBEAT_SECONDS
-                self._report_lost(
-                    f"nothing was heard from it for {seconds:g} s", "check it and the network"
-                )
+                self._report_lost(f"it sent nothing for {seconds:g} s", "check it and the network")
                 self.close(0)
 
     def disconnect(self) -> None:
-        """Tell the agent to abort whatever runs, and to leave."""
+        """Tell the agent to abort its ranks and exit."""
         self.over = True
         self._outgoing.put(None)
 
@@ -150,7 +148,7 @@ class Link:
                 return
 
     def _write(self, pipe: Pipe) -> None:
-        """Frames that have queued up leave together, since a write costs more than a frame."""
+        """Write queued frames together, since a write costs more than a frame."""
         frames = bytearray()
         with contextlib.suppress(OSError):
             while message := self._outgoing.get():

@@ -41,5 +41,5 @@ def epilogue(
 
 
 def _is_here(path: str, saved: float) -> bool:
-    """On a shared disk, and not an older file of the same name."""
+    """Return whether a shared disk shows the saved file here, and not an older one of that name."""
     return os.path.exists(path) and os.path.getmtime(path) > saved - 60

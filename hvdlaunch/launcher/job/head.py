@@ -41,7 +41,7 @@ main()"""
 
 
 def start_on_head(spec: JobSpec, console: Console) -> str:
-    """Returns this machine's folder for the run, which points to the head's."""
+    """Return this machine's folder for the run, which points to the head's."""
     run = RunDirectory(spec)
     check_spec(spec, run.identity)
     head = next((host for host in spec.hosts if host.name == spec.head), None)
@@ -101,7 +101,7 @@ def _send_launcher(cluster: Cluster, name: str) -> str:
 
 
 def _for_the_head(spec: JobSpec, run_dir: str) -> dict[str, Any]:
-    """Settle all that depends on this machine: its directory, its variables and its keys."""
+    """Resolve everything that depends on this machine: its directory, variables and keys."""
     hosts = [
         dataclasses.asdict(host)
         | {"key": None, "env": forwarded(os.environ) | host.env, "is_head": host.name == spec.head}
@@ -119,14 +119,14 @@ def _for_the_head(spec: JobSpec, run_dir: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    """On the head."""
+    """Run the launcher on the head."""
     fields = json.load(sys.stdin)
     hosts, given = tuple(map(HostSpec.from_json, fields["hosts"])), frozenset(fields["given"])
     fields |= {name: tuple(fields[name]) for name in ("command", "notes", "mpi_args")}
     trainer = fields["trainer"] and Preset(**fields["trainer"])
     spec = JobSpec(**fields | {"hosts": hosts, "given": given, "trainer": trainer})
     os.chdir(os.path.expanduser("~"))
-    os.environ.pop("SSH_AUTH_SOCK", None)  # A forwarded agent would go with the laptop.
+    os.environ.pop("SSH_AUTH_SOCK", None)  # A forwarded agent ends with the user's login.
     release_terminal = detach()
     console = Console()
     try:

@@ -1,4 +1,4 @@
-"""Pure: after a failure, whether to start again, when, and as what."""
+"""Pure functions that decide whether to restart after a failure, when, and at what size."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.shared.protocol import reports, wire
 
-# An agent that hears nothing gives up one beat after its tenth, and takes 2.5 s to kill its ranks.
+# An agent gives up after eleven heartbeats without input, and takes 2.5 s to kill its ranks.
 FENCE_SECONDS = (wire.SILENT_BEATS + 1) * wire.HEARTBEAT_SECONDS + 3
 _MAX_WITHOUT_PROGRESS = 3
-_LONG_ENOUGH_SECONDS = 600  # to count as progress in a job whose checkpoints we do not hear of
+_LONG_ENOUGH_SECONDS = 600  # to count as progress in a job that reports no checkpoints
 
 
 class FinishedAttempt(NamedTuple):
@@ -42,7 +42,7 @@ class FinishedAttempt(NamedTuple):
 
 
 def restart_limit(spec: JobSpec) -> int:
-    """--min-ranks alone allows a restart for each host that may be lost."""
+    """Return how many restarts are allowed. --min-ranks alone allows one for each host."""
     return (
         len(spec.hosts)
         if spec.min_ranks and "max_restarts" not in spec.given
@@ -58,7 +58,7 @@ def _attempts_without_progress(history: Sequence[FinishedAttempt]) -> int:
 
 
 def why_not_restart(spec: JobSpec, history: Sequence[FinishedAttempt]) -> str | None:
-    """Why the failed job is not started again, if it is not."""
+    """Return why the failed job must not be restarted, or None."""
     if history[-1].outcome.cause == "check":
         return "it would fail in the same way"
     if len(history) > restart_limit(spec):
@@ -69,14 +69,17 @@ def why_not_restart(spec: JobSpec, history: Sequence[FinishedAttempt]) -> str | 
 
 
 def delay(history: Sequence[FinishedAttempt]) -> float:
-    """A lost host's ranks must be dead before others write the same checkpoints."""
+    """Return the seconds to wait.
+
+    A lost host's ranks must be dead before others write the same checkpoints.
+    """
     return max(
         3.0 * (_attempts_without_progress(history) - 1), FENCE_SECONDS if history[-1].lost else 0
     )
 
 
 def checkpoint_folder(history: Sequence[FinishedAttempt]) -> str | None:
-    """Where the library is known to have saved, so that a restart must find a checkpoint there."""
+    """Return the folder where the library has saved. A restart must find a checkpoint there."""
     paths = [
         saved.path
         for attempt in history
@@ -88,7 +91,7 @@ def checkpoint_folder(history: Sequence[FinishedAttempt]) -> str | None:
 def resized(
     spec: JobSpec, first: FinishedAttempt, present: Collection[str], size: int
 ) -> tuple[JobSpec, str]:
-    """The job on `size` ranks of the hosts that are present, and what that does to the batch."""
+    """Return the job on `size` ranks of the present hosts, and a message about its batch."""
     batch = first.plan.scaling.batch
     steps, left = divmod(batch.ranks * batch.accumulate, size)
     applied = any(
@@ -99,7 +102,7 @@ def resized(
     else:
         accumulate, effect = (
             batch.accumulate,
-            "the effective batch changes, so the rate is derived anew",
+            "the effective batch changes, so the rate is recalculated",
         )
     smaller = dataclasses.replace(
         spec,

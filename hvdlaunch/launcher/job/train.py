@@ -37,7 +37,7 @@ _ON_FINISH_SECONDS = 300
 def train(
     spec: JobSpec, console: Console, on_start: Callable[[str], None] = lambda folder: None
 ) -> Outcome:
-    """Raises if no rank could be started. `on_start` gets the run's folder once one can."""
+    """Run the job. Raise if no rank could start; otherwise `on_start` gets the run's folder."""
     log = DebugLog(spec.debug)
     with log.catching_bugs(), contextlib.closing(RunDirectory(spec, log)) as run:
         with Cluster(log) as cluster, Control(run.paths, cluster, console) as control:
@@ -131,7 +131,7 @@ class _Job:
         return outcome
 
     def _next_plan(self) -> LaunchPlan:
-        """Wait, take in whichever hosts answer, and plan anew from what they have."""
+        """Wait, connect to the hosts that answer, and plan again from what they have."""
         spec, cluster, first = self._spec, self._cluster, self.history[0]
         seconds = restarts.delay(self.history)
         why = ", when the lost host must have killed its ranks" if self.history[-1].lost else ""
@@ -162,13 +162,16 @@ class _Job:
         return spec
 
     def _check_checkpoint_reachable(self, present: list[str]) -> None:
-        """The library keeps a copy on every disk. Other scripts save where their rank 0 runs."""
+        """Raise if the new rank 0 cannot read the checkpoints.
+
+        The library keeps a copy on every disk. Other scripts save where their rank 0 runs.
+        """
         if (
             not any(attempt.has(Checkpointing) for attempt in self.history)
             and present[0] not in self._with_first_disk
         ):
             raise HostError(
-                f"no checkpoint is in reach: rank 0 ran on {self.history[0].plan.hosts[0].name}, "
+                f"no checkpoint is reachable: rank 0 ran on {self.history[0].plan.hosts[0].name}, "
                 f"whose disk {present[0]} does not share",
                 "bring that host back and resume; hl.Checkpoint keeps a copy on every host",
             )

@@ -20,7 +20,7 @@ from hvdlaunch.shared.rates import Scaling, resolve_batch
 
 
 def check_spec(spec: JobSpec, run: RunIdentity) -> None:
-    """Raise for whatever is wrong regardless of the hosts, so that none is contacted in vain."""
+    """Raise for whatever is wrong regardless of the hosts, before any is contacted."""
     has_lr = bool(spec.lr or run.base_lr)
     has_base = spec.base_batch_size or spec.batch_size or run.base_batch_size or spec.trainer
     if has_lr and spec.global_batch_size and not has_base and spec.lr_scaling != "none":

@@ -19,7 +19,7 @@ def uses_job_interpreter(command: Sequence[str]) -> bool:
 
 
 def script_of(command: Sequence[str]) -> str | None:
-    """The Python or shell file that a command runs, where that is plain to see."""
+    """Return the Python or shell file that a command runs, if that is obvious."""
     program = program_of(command) or ""
     return program if program.endswith((".py", ".sh")) and "{" not in program else None
 
@@ -41,7 +41,7 @@ def rank_commands(plan: LaunchPlan, host: HostPlan) -> Iterator[tuple[RankPlan, 
 
 
 def _with_config(argv: list[str], flag: str) -> list[str]:
-    """Ours comes after the user's files, and before a subcommand that may follow them."""
+    """Add our config file after the user's files, and before any subcommand that follows them."""
     path = RunPaths("{run_dir}").preset_config
     span, files = span_of(argv, flag), config_files(argv, flag)
     if span is None:

@@ -9,9 +9,9 @@ from hvdlaunch.launcher.plan.model import HostPlan
 
 class Share(NamedTuple):
     threads: int | None = None
-    """For each rank. None leaves it to the libraries."""
+    """The threads of each rank. None leaves it to the libraries."""
     cpus: dict[int, list[int]] | None = None
-    """By rank. None leaves it to the kernel."""
+    """The CPUs of each rank. None leaves it to the kernel."""
 
 
 def share_cpus(host: HostPlan) -> Share:
@@ -35,7 +35,7 @@ def share_cpus(host: HostPlan) -> Share:
         (members, [core for core in cores if core[0] in near])
         for near, members in neighbours.items()
     ]
-    # Nearness is not worth half of a rank's share, nor can ranks be near to unknown places.
+    # Ignore NUMA locality if it is unknown, or if it would cost a rank half of its share.
     fair = len(cores) / len(ranks)
     if any(len(own) < len(members) * max(1, fair / 2 + 0.01) for members, own in pools):
         pools = [([rank.rank for rank in ranks], list(cores))]

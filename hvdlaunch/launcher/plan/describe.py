@@ -1,4 +1,4 @@
-"""A plan as words, as a table and as JSON."""
+"""Describe a plan as text, as a table and as JSON."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ PLAN_FORMAT = 1
 
 
 def summary(plan: LaunchPlan) -> list[str]:
-    """The choices made for the user, where the ranks run, and the arithmetic."""
+    """Return the choices made for the user, where the ranks run, and the arithmetic."""
     kind = {"gpu": "GPU rank", "cpu": "CPU rank"}.get(plan.device, "rank")
     hosts_by_layout: dict[tuple[int, str | None], list[str]] = {}
     for host in plan.hosts:

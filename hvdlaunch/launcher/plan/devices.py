@@ -24,12 +24,12 @@ class Devices(NamedTuple):
 
 
 def stated_ranks(host: HostSpec) -> int | None:
-    """The host's ranks, where they are known without asking it."""
+    """Return the host's ranks, where they are known without asking it."""
     return host.ranks or host.gpus.number or len(host.gpus.indices or ()) or None
 
 
 def hosts_needed(spec: JobSpec) -> tuple[HostSpec, ...]:
-    """The hosts without those that --ranks is sure to leave idle, which need not be up."""
+    """Return the hosts without those that --ranks is sure to leave idle, which need not be up."""
     total = 0
     for index, host in enumerate(spec.hosts):
         total += stated_ranks(host) or 0
@@ -66,7 +66,10 @@ def _offline(spec: JobSpec, hosts: Sequence[HostSpec]) -> Devices:
 
 
 def _cpu_slots(total: int | None, hosts: Sequence[HostSpec]) -> dict[str, Slots]:
-    """Hosts without a count follow Slurm's tasks, share what --ranks leaves, or run one rank."""
+    """Return each host's CPU slots.
+
+    Hosts without a count follow Slurm's tasks, share what --ranks leaves, or run one rank.
+    """
     tasks = {host.name: host.slurm.tasks for host in hosts if host.slurm}
     tasks = tasks if sum(tasks.values()) >= (total or 0) else {}
     stated = {host.name: stated_ranks(host) or tasks.get(host.name) for host in hosts}
@@ -97,7 +100,7 @@ def _first(total: int | None, slots: dict[str, Slots]) -> dict[str, Slots]:
 def _gpu_devices(
     total: int | None, hosts: Sequence[HostSpec], facts: Mapping[str, HostFacts]
 ) -> Devices:
-    """A host that lacks its GPUs keeps its place, so that all else about it can be checked too."""
+    """Assign the GPUs. A host that lacks them stays in the plan, so that its other checks run."""
     slots: dict[str, Slots] = {}
     problems = []
     for host in hosts:
@@ -123,7 +126,7 @@ def _why_none(host: HostSpec, facts: HostFacts) -> HostError:
         problem = "it has no NVIDIA hardware"
         if facts.nvidia_hardware:
             problem = "it has an NVIDIA card, but no nvidia-smi on its PATH"
-    fix = "leave the host out, mend its driver"
+    fix = "leave the host out, fix its driver"
     if "mismatch" in problem:
         fix = "its driver was upgraded while in use: reboot it, leave it out"
     elif "did not answer" in problem:
@@ -132,13 +135,13 @@ def _why_none(host: HostSpec, facts: HostFacts) -> HostError:
 
 
 def visible_gpus(facts: HostFacts) -> list[Gpu]:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves, and never more than Slurm granted."""
+    """Return the GPUs that CUDA_VISIBLE_DEVICES leaves, and never more than Slurm granted."""
     visible = _listed(facts, facts.visible_devices)
     return [gpu for gpu in visible if gpu in _listed(facts, facts.granted_devices)]
 
 
 def _listed(facts: HostFacts, devices: str | None) -> list[Gpu]:
-    """As in CUDA, a bad entry ends the list."""
+    """Return the GPUs that `devices` lists. As in CUDA, a bad entry ends the list."""
     if devices is None:
         return list(facts.gpus)
     visible: list[Gpu] = []
@@ -190,6 +193,6 @@ def _gpus_of(host: HostSpec, facts: HostFacts) -> Slots:
 
 
 def _free_first(slots: Slots, wanted: int) -> Slots:
-    """That many of the slots, in their order, passing over busy GPUs where there is a choice."""
+    """Return `wanted` slots in their order, skipping busy GPUs where there is a choice."""
     busy = [bool(gpu and gpu.processes) for gpu in slots]
     return [slots[i] for i in sorted(sorted(range(len(slots)), key=busy.__getitem__)[:wanted])]

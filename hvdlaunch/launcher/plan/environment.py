@@ -22,7 +22,7 @@ OWNED = frozenset(
 )
 _SECRET = re.compile(r"TOKEN(?!IZER)|SECRET|PASSW|CREDENTIAL|(^|_)(API)?KEY($|_)|(^|_)AUTH", re.I)
 # Ranks may reach hvd.init() minutes apart after a cold import from a shared disk. Dead hosts
-# and hangs are ours to find, and to explain, so this stays above --hang-timeout.
+# and hangs are found and reported by the launcher, so this stays above --hang-timeout.
 _GLOO_TIMEOUT_SECONDS = 1800
 
 
@@ -31,7 +31,7 @@ def looks_secret(name: str) -> bool:
 
 
 def forwarded(environ: Mapping[str, str]) -> dict[str, str]:
-    """The launcher's variables that travel without being asked for."""
+    """Return the launcher's variables that are forwarded by default."""
     return {
         name: value
         for name, value in environ.items()
@@ -50,14 +50,14 @@ def check_variables(spec: JobSpec) -> None:
 
 
 def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
-    """Variables that yield to any value the user or the host has set."""
+    """Return the variables that apply only if neither the user nor the host has set them."""
     hang = plan.spec.hang_timeout or _GLOO_TIMEOUT_SECONDS * 100
     defaults = {
         "PYTHONUNBUFFERED": "1",
         "HOROVOD_GLOO_TIMEOUT_SECONDS": str(
             round(max(_GLOO_TIMEOUT_SECONDS, min(3 * hang, 10**6)))
         ),
-        # So that Horovod has said who is missing by the time that we ask.
+        # Horovod must have reported the missing ranks before we look for them.
         "HOROVOD_STALL_CHECK_TIME_SECONDS": str(round(min(60, max(1, hang / 4)))),
     }
     if host.interface:
@@ -73,7 +73,7 @@ def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
 def host_environment(
     plan: LaunchPlan, host: HostPlan, environ: Mapping[str, str]
 ) -> dict[str, str]:
-    """What all ranks of a host share. The agent adds the addresses that only it knows."""
+    """Return the variables of all ranks of a host. The agent adds addresses that only it knows."""
     spec = plan.spec
     settings = job_values(plan) | {
         "run_id": plan.run.id,

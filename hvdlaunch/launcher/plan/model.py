@@ -20,7 +20,7 @@ class RunIdentity(NamedTuple):
     base_batch_size: int | None = None
     """What earlier attempts of this run stored."""
     checkpoints: str | None = None
-    """A folder in which this attempt must find one."""
+    """A folder in which this attempt must find a checkpoint."""
     trainer: dict[str, Any] | None = None
     """The last attempt's `TrainerPlan.memory`."""
 
@@ -40,7 +40,7 @@ class TrainerPlan(NamedTuple):
     scaling: Scaling
     base_lr: float | None
     changes: dict[str, dict[str, str | None]]
-    """To the command's flags, by host."""
+    """The changes to the command's flags, by host."""
     config: dict[str, Any]
     """Settings for one more of the trainer's YAML files."""
     memory: dict[str, Any]
@@ -91,7 +91,7 @@ class LaunchPlan:
     scaling: Scaling
     base_lr: float | None
     notes: tuple[str, ...]
-    """Choices that were made for the user, to be said aloud."""
+    """Choices that were made for the user, which the launcher prints."""
     problems: tuple[Problem, ...] = ()
     trainer: TrainerPlan | None = None
 
@@ -105,5 +105,5 @@ class LaunchPlan:
 
     @property
     def lr(self) -> float | None:
-        """Without the noise of binary fractions: 0.1 x 3 is 0.3."""
+        """Return the scaled rate, rounded so that 0.1 x 3 is 0.3."""
         return float(f"{self.base_lr * self.scaling.factor:.12g}") if self.base_lr else None

@@ -12,12 +12,12 @@ def through_srun(plan: LaunchPlan) -> bool:
 
 
 def alias(plan: LaunchPlan, host: HostPlan) -> str:
-    """What mpirun calls a host. It runs on the first, and never needs to resolve the others."""
+    """Return mpirun's name for a host. mpirun runs on the first, and never resolves the others."""
     return "localhost" if host is plan.hosts[0] else f"hvdlaunch-host-{host.ranks[0].rank}"
 
 
 def _stubs(plan: LaunchPlan, scripts: Mapping[str, str], rank_variable: str) -> list[str]:
-    """Each task picks its own host's script from a list of one for each rank."""
+    """Return a command in which each task picks its own host's script from a list by rank."""
     pick = f'shift "${rank_variable}"; exec /bin/sh "$1" "${rank_variable}"'
     return ["/bin/sh", "-c", pick, "stub", *(scripts[rank.host] for rank in plan.ranks)]
 

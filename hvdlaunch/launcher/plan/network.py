@@ -23,7 +23,7 @@ def one_machine(facts: Mapping[str, HostFacts]) -> bool:
 
 
 def peers_of(names: Sequence[str], index: int) -> list[str]:
-    """Whom a host calls: everyone, or in a large job the next hosts around a ring."""
+    """Return the hosts that a host calls: all, or in a large job the next ones around a ring."""
     return [
         names[(index + step) % len(names)] for step in range(1, min(len(names), _PEERS_EACH + 1))
     ]
@@ -32,7 +32,7 @@ def peers_of(names: Sequence[str], index: int) -> list[str]:
 def candidates(
     hosts: Sequence[HostSpec], facts: Mapping[str, HostFacts]
 ) -> dict[str, list[Interface]]:
-    """Each host's interfaces, the most promising first.
+    """Return each host's interfaces, the most promising first.
 
     A network that many hosts share comes first, then the faster link, then the lower network
     address, so that hosts with the same choice make the same choice.
@@ -71,7 +71,7 @@ def without_interface(host: HostSpec, facts: HostFacts) -> Problem:
 def choose(
     offered: Mapping[str, Sequence[Interface]], dials: Dials
 ) -> tuple[dict[str, str], list[Problem]]:
-    """For each host, the first interface on which every caller found that very host."""
+    """Choose for each host the first interface on which every caller reached that same host."""
     chosen = {}
     problems = []
     for name, interfaces in offered.items():

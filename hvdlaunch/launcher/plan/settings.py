@@ -50,7 +50,7 @@ class Settings:
         return self.checkpoints and posixpath.join(self.checkpoints, _MARKER)
 
     def stated(self, name: str) -> str | None:
-        """What the user wrote. A switch is "true", and YAML's null is empty."""
+        """Return what the user wrote. A switch is "true", and YAML's null is empty."""
         if name.startswith("-"):
             arguments = values_of(self._argv, name)
             return None if arguments is None else arguments[0] if arguments else "true"
@@ -64,7 +64,7 @@ class Settings:
         return None
 
     def is_on(self, name: str) -> bool:
-        """A switch that is followed by the word `false` is still on."""
+        """Return whether a switch is on. It is still on if the next argument is `false`."""
         if name.startswith("-"):
             span = span_of(self._argv, name)
             written = span and (self._argv[span.start].partition("=")[2] or "true")
@@ -73,7 +73,7 @@ class Settings:
         return str(written or "false").lower() not in ("false", "0")
 
     def has_unknown_defaults(self, name: str | None) -> bool:
-        """Whether the trainer may give this setting a value that the preset does not list."""
+        """Return whether the trainer may give this setting a value that the preset lacks."""
         flag, entries = self._preset.more_defaults, self._preset.defaults
         listed = any(
             each.get("when") and all(map(self._holds, each["when"].items())) for each in entries
@@ -91,7 +91,7 @@ class Settings:
         return None
 
     def number(self, name: str | None, read: Callable[[Value], _Number]) -> _Number | None:
-        """None also for a placeholder, whose value is ours."""
+        """Return a setting as a number, or None if it is missing or is our placeholder."""
         text = self.get(name)
         return read(Value(text, str(name))) if text and "{" not in text else None
 

@@ -29,7 +29,7 @@ def check_settings(preset: Preset, settings: Settings) -> None:
 def plan_trainer(
     spec: JobSpec, preset: Preset, run: RunIdentity, size: int, facts: Mapping[str, TrainerFacts]
 ) -> TrainerPlan:
-    """`facts` has each host that runs ranks, rank 0's first."""
+    """Plan the trainer's settings. `facts` has each host that runs ranks, rank 0's first."""
     return _Planner(spec, preset, run, size, facts).plan()
 
 
@@ -107,7 +107,7 @@ class _Planner:
             node[key] = value
 
     def _batch(self) -> tuple[Batch, int | None]:
-        """Also returns the effective batch that the trainer's own settings aim at."""
+        """Return the batch, and the effective batch that the trainer's own settings aim at."""
         spec, preset, settings, size = self._spec, self._preset, self._settings, self._size
         own = settings.number(preset.batch_size, values.integer(0))
         own_target = settings.number(preset.target_batch_size, values.integer(1))
@@ -155,7 +155,7 @@ class _Planner:
         return batch, own_target
 
     def _rate(self, batch: Batch, target: int | None) -> tuple[Scaling, float | None]:
-        """The scaling, and the base rate."""
+        """Return the scaling, and the base rate."""
         spec, preset, run = self._spec, self._preset, self._run
         scales = preset.multiplies_lr or "lr_scaling" in spec.given
         own = self._settings.number(preset.lr, values.positive) if scales else None
@@ -191,7 +191,10 @@ class _Planner:
         return scaling._replace(rule="linear" if factor > 1 else "none")
 
     def _even_out(self, batch: Batch) -> None:
-        """The trainer deals rows in turn and drops a short batch. One batch more is a deadlock."""
+        """Limit the rows so that all ranks get the same number of batches.
+
+        The trainer assigns rows in turn and drops a short batch. One extra batch is a deadlock.
+        """
         preset, paths = self._preset, self._settings.row_files
         counts = [self._first.rows.get(path) for path in paths]
         if not paths or not batch.per_rank or None in counts or self._size == 1:

@@ -25,7 +25,7 @@ from hvdlaunch.shared.text import count
 
 
 def stage_shards(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[str, str | None]:
-    """Returns each manifest's checksum."""
+    """Have the hosts write the shards, and return each manifest's checksum."""
     paths = plan.spec.data | plan.spec.eval_data
     if not paths:
         return {}
@@ -76,7 +76,7 @@ def _agreed(path: str, reports: Mapping[str, ShardSummary]) -> ShardSummary:
 
 
 def hosts_sharing_disk(cluster: Cluster, plan: LaunchPlan) -> set[str]:
-    """The hosts that see what the first one writes in the run's folder."""
+    """Return the hosts that see what the first one writes in the run's folder."""
     first, path, mark = plan.hosts[0], RunPaths().disk_mark, os.urandom(8)
     transfer.upload(
         cluster, {first.name: first.run_dir}, [transfer.Upload(path, 0o600, lambda: mark)]

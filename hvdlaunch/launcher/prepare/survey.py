@@ -32,7 +32,7 @@ def survey(
     together: bool = True,
     needs_horovod: bool = False,
 ) -> LaunchPlan:
-    """Plan from what the connected hosts really have, and let go of those that stay idle."""
+    """Plan from what the connected hosts really have, and disconnect those that stay idle."""
     needs = (
         ["tensorflow", "horovod"]
         if needs_horovod or spec.auto or spec.trainer or not spec.command

@@ -33,7 +33,7 @@ Rules = list[tuple[Path, "GitIgnoreSpec"]]
 
 
 def project_files(spec: JobSpec) -> dict[str, int]:
-    """The size of each file to be sent, by its path."""
+    """Return the size of each file to be sent, by its path."""
     root = Path.cwd()
     top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
     rules = [
@@ -88,7 +88,7 @@ def _walk(folder: Path, rules: Rules) -> Iterator[Path]:
 
 
 def skipped_inputs(spec: JobSpec, files: dict[str, int]) -> list[str]:
-    """What the command or the data options name here, but will not be sent."""
+    """Return the local files that the command or the data options name, but --sync skips."""
     arguments = [argument.rpartition("=")[2] for argument in spec.command]
     named = [
         *spec.data.values(),
@@ -163,7 +163,7 @@ def _some(paths: Sequence[str]) -> str:
 
 
 def stale_script(plan: LaunchPlan) -> str | None:
-    """A warning, if the hosts will run another script than the one of that name here."""
+    """Return a warning if the hosts' script differs from the one of that name here."""
     if plan.spec.sync or any(host.spec.is_head for host in plan.hosts):
         return None
     script = script_of(plan.spec.command)
@@ -175,4 +175,6 @@ def stale_script(plan: LaunchPlan) -> str | None:
     ]
     if not stale:
         return None
-    return f"{script} on {fold(stale)} differs from the one here\n  fix: add --sync to send this one"
+    return (
+        f"{script} on {fold(stale)} differs from the one here\n  fix: add --sync to send this one"
+    )

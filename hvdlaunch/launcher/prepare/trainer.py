@@ -18,7 +18,10 @@ Ask = Callable[[InspectTrainer], dict[str, TrainerFacts]]
 
 
 def inspect_trainer(spec: JobSpec, ask: Ask | None = None) -> dict[str, TrainerFacts]:
-    """`ask` puts a question to every host. Without it, this machine's files stand for theirs."""
+    """Read the trainer's files.
+
+    `ask` puts a question to every host. Without it, this machine's files stand for theirs.
+    """
     if not spec.trainer:
         return {}
 

@@ -1,4 +1,4 @@
-"""Bring a run's results home: its folder and its checkpoints, from each host that has its own."""
+"""Copy a run's folder and checkpoints to this machine, from each host that has its own."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LOGIN_SECONDS = 12
 
 
 def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
-    """Files go to `hosts/HOST` in the run's folder. Returns whether every host was reached."""
+    """Copy the files to `hosts/HOST` in the run's folder. Return whether every host was reached."""
     record = run.record
     logins = {host["name"]: host for host in record.get("spec", {}).get("hosts", [])}
     plans = [run.plan(attempt) for attempt in range(len(record["attempts"]))]
@@ -78,7 +78,7 @@ def _lies_in(path: str, asked: str, workdir: str) -> bool:
 
 
 def _place_of(path: str, host: dict[str, Any]) -> str | None:
-    """Where a host's file goes below its folder here, or None if it is hvdlaunch's own."""
+    """Return where a host's file goes below its folder here, or None if it is hvdlaunch's own."""
     file = PurePosixPath(os.path.normpath("/" + path.lstrip("/")))
     if file.is_relative_to(host["run_dir"]):
         inside = file.relative_to(host["run_dir"])
@@ -87,7 +87,7 @@ def _place_of(path: str, host: dict[str, Any]) -> str | None:
 
 
 def _saved_by(run: Run) -> set[str]:
-    """The folders of its checkpoints, and the models that its script saved."""
+    """Return the folders of its checkpoints, and the models that its script saved."""
     paths = set()
     for attempt in range(len(run.record["attempts"])):
         log = run.paths.events(attempt)

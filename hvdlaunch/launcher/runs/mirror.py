@@ -56,7 +56,7 @@ class _Mirror(Run):
         transfer.upload(self._cluster, {self._head: self._remote}, [empty])
 
     def _copy(self, name: str, replace: bool) -> None:
-        """Through a file of this process's own, or in place, so that shells can watch together."""
+        """Copy a file in place or through a private temporary file, so several shells can watch."""
         path = os.path.join(self.folder, name)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         target = f"{path}.{os.getpid()}" if replace else path

@@ -30,13 +30,13 @@ def _is_run(folder: str) -> bool:
 
 
 def _last_start(folder: str) -> float:
-    """Each launcher opens the lock for writing as it starts."""
+    """Return when a launcher last started. Each opens the lock for writing as it starts."""
     lock = RunPaths(folder).lock
     return os.path.getmtime(lock if os.path.exists(lock) else folder)
 
 
 def find_folder(name: str | None) -> str:
-    """By its path or its name, else the latest: of this directory first, then of any."""
+    """Find a run by path or name, or else the latest. Look in this directory first."""
     if name and _is_run(name):
         return name
     for parent in (RUNS, registry()):
@@ -74,7 +74,7 @@ class Run:
 
     def status(self) -> dict[str, Any]:
         live = _read_json(self.paths.live) or {}
-        alive, record = self._has_launcher(live), self.record  # in this order, should it just end
+        alive, record = self._has_launcher(live), self.record  # in this order, as it may end now
         state = "lost" if record["state"] == "running" and not alive else record["state"]
         attempt = len(record["attempts"]) - 1
         return {
@@ -94,7 +94,10 @@ class Run:
         }
 
     def _has_launcher(self, live: dict[str, Any]) -> bool:
-        """The lock tells at once, but only on the launcher's own machine."""
+        """Return whether the launcher is alive.
+
+        The lock shows it at once, but only on its machine.
+        """
         if live.get("machine", os.uname().nodename) == os.uname().nodename:
             with contextlib.suppress(OSError), open(self.paths.lock) as lock:
                 try:
@@ -130,7 +133,7 @@ class Run:
         return str(dump["text"])
 
     def output(self, only: int | None, follow: bool) -> Iterator[tuple[str, bytes]]:
-        """Whole lines of the last attempt, and with `follow` of later ones, with their prefix."""
+        """Yield whole lines and their prefix, of the last attempt, and with `follow` later ones."""
         attempt = len(self.record["attempts"]) - 1
         if only is not None and only >= len(self.plan(attempt)["ranks"]):
             raise UsageError(f"the run has no rank {only}", "ranks count from 0")

@@ -27,7 +27,7 @@ RUN_FORMAT = 1
 
 
 def register(folder: str) -> None:
-    """So that `status` finds the run from any directory."""
+    """Register the run, so that `status` finds it from any directory."""
     folder = os.path.abspath(folder)
     with contextlib.suppress(OSError):
         os.makedirs(registry(), mode=0o700, exist_ok=True)
@@ -177,18 +177,18 @@ class RunDirectory:
 
 
 def _digest(spec: JobSpec) -> str:
-    """Tells apart the runs of one job script."""
+    """Return a hash that differs between the runs of one job script."""
     options = [(name, getattr(spec, name)) for name in sorted(spec.given)]
     return hashlib.sha256(ascii(options).encode()).hexdigest()[:6]
 
 
 def _privately(path: str, flags: int) -> int:
-    """The user may have chosen a folder that others can enter."""
+    """Open with mode 600, since the user may have chosen a folder that others can enter."""
     return os.open(path, flags, 0o600)
 
 
 def save_json(path: str, content: Any) -> None:
-    """Atomic. A full disk costs the record its latest state, and never costs the training."""
+    """Write atomically. If the disk is full, the file stays out of date and training goes on."""
     with contextlib.suppress(OSError):
         with open(path + ".partial", "w", encoding="utf-8", opener=_privately) as file:
             json.dump(content, file, indent=1)

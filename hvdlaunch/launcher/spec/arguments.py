@@ -11,7 +11,7 @@ def _is_flag(argument: str) -> bool:
 
 
 def _names(argument: str, flag: str) -> bool:
-    """Some parsers take a long flag with one dash too."""
+    """Return whether the argument is this flag. Some parsers take a long flag with one dash too."""
     return argument.partition("=")[0] in (
         flag,
         flag[1:] if len(flag) > 3 and flag[1] == "-" else flag,
@@ -19,7 +19,7 @@ def _names(argument: str, flag: str) -> bool:
 
 
 def span_of(argv: Sequence[str], flag: str) -> range | None:
-    """Where the last use of a flag stands, with all the words up to the next flag."""
+    """Return the indices of a flag's last use, with all the arguments up to the next flag."""
     start = next((i for i in reversed(range(len(argv))) if _names(argv[i], flag)), None)
     if start is None:
         return None

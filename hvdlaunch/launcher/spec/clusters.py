@@ -20,7 +20,7 @@ class Triple(NamedTuple):
 
 
 def triple(value: Value) -> Triple:
-    """`servers:workers:GPUs per worker`, all on this machine."""
+    """Read `servers:workers:GPUs per worker`, which all run on this machine."""
     match = re.fullmatch(r"[0-9]{1,4}:([0-9]{1,4}):([0-9]{1,4})", values.text(value).strip())
     if not match or not int(match[1]):
         raise value.error(
@@ -38,7 +38,7 @@ def triple(value: Value) -> Triple:
 
 
 def workers(value: Value) -> Value:
-    """One rank for each `host:port`, as a list of hosts. The ports are not needed."""
+    """Return a list of hosts with one rank for each `host:port`. The ports are not needed."""
     listed = [each.strip() for item in values.items(value) for each in values.text(item).split(",")]
     names = Counter(re.sub(r":[0-9]+$", "", each) for each in listed if each)
     return Value(

@@ -47,7 +47,7 @@ def listed(value: Value) -> list[Entry]:
 
 
 def from_hostfile(path: str) -> list[Entry]:
-    """Hosts as Open MPI, horovodrun, MPICH and PBS write them."""
+    """Read hosts as Open MPI, horovodrun, MPICH and PBS write them."""
     lines = enumerate(read_text(path, "hostfile").split("\n"), 1)
     stripped = (Value(line.partition("#")[0].strip(), f"{path}:{number}") for number, line in lines)
     entries = _collect(
@@ -62,7 +62,7 @@ def from_hostfile(path: str) -> list[Entry]:
 
 
 def _collect(entries: Iterable[Entry], repeats: bool = False) -> list[Entry]:
-    """With `repeats`, a name that stands alone several times has that many ranks."""
+    """Merge the entries. With `repeats`, a bare name that is listed N times has N ranks."""
     seen: dict[str, Entry] = {}
     for number, entry in enumerate(entries):
         if number == MAX_RANKS:

@@ -34,7 +34,7 @@ def load_spec(
     command: Sequence[str] = (),
     allocation: Callable[[list[str]], Mapping[str, SlurmNode]] = lambda named: {},
 ) -> JobSpec:
-    """`flags` holds the options that were given, by spec key.
+    """Build the spec. `flags` holds the options that were given, by spec key.
 
     `allocation` gives the nodes of the enclosing Slurm job, knowing which hosts the flags name.
     """
@@ -60,7 +60,7 @@ def load_spec(
     exported = {"env": Value(names, "--mpi-args")}
 
     def host(entry: hosts.Entry) -> HostSpec:
-        """A host that is named by a flag keeps what the spec says about it."""
+        """Build a host's spec. A host that a flag names keeps its settings from the spec file."""
         known = described.get(entry.name.lower(), entry)
         own = {} if known is entry else entry.settings
         settings = read_layers(
@@ -81,7 +81,7 @@ def load_spec(
     for argument in command:
         if argument in _OURS_ALONE:
             notes += (
-                f"{argument} stands after the script, so it is the script's; ours go before it",
+                f"{argument} comes after the script, so the script gets it; put hvdlaunch's first",
             )
     machines = tuple(map(host, chosen or [this_machine]))
     spec = JobSpec(machines, frozenset(settings), notes=notes, **settings)
@@ -91,7 +91,7 @@ def load_spec(
 
 
 def _from_parameter_servers(sources: Sources, settings: dict[str, Any]) -> tuple[str, ...]:
-    """Complete the settings as DeepSpeech's run-cluster.sh did. Returns what to say."""
+    """Complete the settings as DeepSpeech's run-cluster.sh did. Return notes for the user."""
     if not sources.cluster:
         return (clusters.NO_SERVERS,) if sources.worker_hosts or sources.ps_hosts else ()
     settings.setdefault("device", sources.cluster.device)

@@ -80,7 +80,7 @@ class HostSpec:
 
     @property
     def is_local(self) -> bool:
-        """Whether this is the launcher's own machine and account, which needs no SSH."""
+        """Return whether this is the launcher's own machine and account, which needs no SSH."""
         own = os.uname().nodename
         names = ("localhost", "127.0.0.1", "::1", own.lower(), own.lower().partition(".")[0])
         login = self.user or self.port or self.key
@@ -91,11 +91,11 @@ class HostSpec:
 class JobSpec:
     hosts: tuple[HostSpec, ...]
     given: frozenset[str] = frozenset()
-    """The options below that the user set. The others yield to what a script asks for."""
+    """The options below that the user set. For the others, the script's own choice wins."""
     trainer: Preset | None = None
     """What `preset` names, or the command is recognised as."""
     notes: tuple[str, ...] = ()
-    """What was made of the options, to be said aloud."""
+    """Notes on how the options were read, which the launcher prints."""
 
     command: tuple[str, ...] = option(readers.command, "", "What to run.", default=(), flags=())
 
@@ -180,7 +180,7 @@ class JobSpec:
         values.switch, None, "Continue from another run's checkpoints.", default=False
     )
     fresh: bool = option(
-        values.switch, None, "Start anew, leaving earlier checkpoints as they are.", default=False
+        values.switch, None, "Start over, leaving earlier checkpoints as they are.", default=False
     )
     grace: float = option(
         values.non_negative, "SECONDS", "Time to checkpoint when drained.", default=120.0

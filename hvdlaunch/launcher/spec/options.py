@@ -15,11 +15,11 @@ class Option(NamedTuple):
     """None for a switch."""
     help: str
     flags: tuple[str, ...] | None = None
-    """Unless they are just the key with dashes. Empty for a key that has no flag."""
+    """The flags. None means the key with dashes, and empty means that there is no flag."""
     repeatable: bool = False
     """Several flags add up, and they add to the spec's entries instead of replacing them."""
     hidden: bool = False
-    """It is there for the habits of other launchers, and --help leaves it out."""
+    """It exists for users of other launchers, and --help leaves it out."""
 
 
 def option(
@@ -39,7 +39,7 @@ def option(
 
 
 def options_of(cls: type) -> dict[str, Option]:
-    """The options among a dataclass's fields, by spec key, each with its flags filled in."""
+    """Return the options among a dataclass's fields, by spec key, each with its flags filled in."""
     found = {}
     for field in dataclasses.fields(cls):
         if declared := field.metadata.get("option"):

@@ -104,7 +104,7 @@ def recognise(command: Sequence[str]) -> str | None:
 
 
 def load_preset(name: str) -> Preset:
-    """A built-in one, or a file."""
+    """Load a built-in preset, or one from a file."""
     from hvdlaunch.launcher.spec.yamlfile import read_yaml
 
     path = os.path.expanduser(name)
@@ -126,5 +126,5 @@ def load_preset(name: str) -> Preset:
         raise root.error("`rows` and `row_limit` only work together", "give both")
     for key in ("batch_size", "target_batch_size", "lr", "row_limit"):
         if (getattr(preset, key) or "-")[0] != "-" and not preset.config_files:
-            raise written[key].error("this is no flag", "add `config_files`, or write --FLAG")
+            raise written[key].error("this is not a flag", "add `config_files`, or write --FLAG")
     return preset

@@ -70,7 +70,7 @@ def gpus(value: Value) -> GpuChoice:
 
 @shaped(type=["string", "array"])
 def command(value: Value) -> tuple[str, ...]:
-    """A list of arguments, or one line that is split as a shell would split it."""
+    """Read a list of arguments, or one line that is split as a shell would split it."""
     if isinstance(value.content, list):
         return tuple(text(item) for item in value.content)
     if len(text(value)) > _LONGEST_LINE:  # which would also take shlex minutes
@@ -117,7 +117,7 @@ def names(value: Value) -> dict[str, bool]:
 
 @shaped(type="object")
 def sbatch_options(value: Value) -> dict[str, str | None]:
-    """`nodes: 2` stands for --nodes=2, and `exclusive: true` for --exclusive."""
+    """Read sbatch options: `nodes: 2` is --nodes=2, and `exclusive: true` is --exclusive."""
     written = {"--" + key.replace("_", "-"): text(item) for key, item in mapping(value).items()}
     return {
         flag: None if each == "true" else each for flag, each in written.items() if each != "false"
@@ -126,13 +126,13 @@ def sbatch_options(value: Value) -> dict[str, str | None]:
 
 @shaped(type=["string", "array"])
 def shell_line(value: Value) -> str:
-    """A line for the shell, or a list of words that the shell must leave alone."""
+    """Read a line for the shell, or a list of arguments, which are then quoted."""
     return shlex.join(command(value)) if isinstance(value.content, list) else word(value).strip()
 
 
 @shaped(type="object")
 def changed_flags(value: Value) -> dict[str, str | None]:
-    """A flag's new value. `true` adds a switch, and `false` removes the flag."""
+    """Read each flag's new value. `true` adds a switch, and `false` removes the flag."""
     special = {"true": "", "false": None}
     changes = {_flag(Value(flag, each.origin)): text(each) for flag, each in mapping(value).items()}
     return {flag: special.get(each, each) for flag, each in changes.items()}

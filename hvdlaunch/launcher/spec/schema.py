@@ -16,7 +16,7 @@ def _properties(options: Mapping[str, Option]) -> dict[str, Any]:
 
 
 def _closed(properties: dict[str, Any]) -> dict[str, Any]:
-    """A key may also be spelt with dashes."""
+    """Return an object schema that allows only these keys, also spelt with dashes."""
     dashed = {key.replace("_", "-"): each for key, each in properties.items()}
     return {"type": "object", "properties": dashed | properties, "additionalProperties": False}
 

@@ -71,19 +71,19 @@ def text(value: Value) -> str:
 
 @shaped(type=SCALAR)
 def word(value: Value) -> str:
-    """Text that is not empty."""
+    """Read text that is not empty."""
     if not text(value).strip():
         raise value.error("the value is empty", "give one, or leave the option out")
     return text(value)
 
 
 def items(value: Value) -> list[Value]:
-    """A list. A single value is a list of one."""
+    """Read a list. A single value is a list of one."""
     return value.content if isinstance(value.content, list) else [value]
 
 
 def mapping(value: Value, known: Collection[str] | None = None) -> dict[str, Value]:
-    """A mapping without its empty entries, checked against the `known` keys."""
+    """Read a mapping without its empty entries, and check it against the `known` keys."""
     if not isinstance(value.content, dict):
         raise value.error("expected `key: value` entries", "put a space after each colon")
     entries: dict[str, Value] = {}
@@ -164,7 +164,7 @@ def matching(pattern: str, what: str, fix: str) -> Callable[[Value], str]:
 
 
 def assignments(value: Value) -> Iterator[tuple[Value, Value | None]]:
-    """Names and their values, from a mapping or from a list of `NAME=VALUE` or bare names."""
+    """Yield names and values, from a mapping or from a list of `NAME=VALUE` or bare names."""
     for item in items(value):
         if isinstance(item.content, dict):
             for key, entry in item.content.items():

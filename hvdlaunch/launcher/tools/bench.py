@@ -34,7 +34,7 @@ class Trial(NamedTuple):
 
 
 def bench(spec: JobSpec, seconds: float, console: Console) -> list[Trial]:
-    """From the smallest to the largest."""
+    """Run the trials, and return them from the smallest to the largest."""
     if spec.head or spec.detach:
         console.warn("bench runs here and in the foreground, whatever `head` and `detach` say")
     hosts = tuple(
@@ -93,7 +93,7 @@ def _measure(cluster: Cluster, plan: LaunchPlan, console: Console) -> Trial:
 
 
 def advice(trials: list[Trial]) -> str | None:
-    """What to do about the figures, where they are bad."""
+    """Return a warning with a fix if the figures are bad."""
     local = [trial for trial in trials if trial.hosts == 1][-1]
     if trials[-1].per_second < local.per_second:
         return (

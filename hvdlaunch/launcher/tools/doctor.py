@@ -85,7 +85,7 @@ def _inventory(plan: LaunchPlan) -> Iterator[Finding]:
 
 
 def _trial(cluster: Cluster, plan: LaunchPlan) -> Iterator[Finding]:
-    """On GPUs, each is first tried by itself, so that one bad card does not hide another."""
+    """Run the test job. Each GPU is first tried alone, so one bad card does not hide another."""
     stages = [(), ("together",)] if plan.device == "gpu" else [("together",)]
     everyone = fold(host.name for host in plan.hosts)
     for arguments in stages:

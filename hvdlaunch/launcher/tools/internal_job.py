@@ -23,7 +23,10 @@ NO_RUN = RunIdentity("internal", ".")
 def run_internal_job(
     spec: JobSpec, console: Console | None, together: bool = True
 ) -> tuple[Outcome, Results]:
-    """The ranks' other output goes to `console`. Unless `together`, they need no network."""
+    """Run the job and return its results.
+
+    The ranks' other output goes to `console`. Unless `together`, they need no network.
+    """
     with Cluster() as cluster:
         plan = start.plan_job(cluster, spec, NO_RUN, together=together)
         enforce(preflight(plan), ())

@@ -19,7 +19,7 @@ from hvdlaunch.launcher.tools.internal_job import run_internal_job
 
 
 def provision(spec: JobSpec, options: SetupOptions, console: Console) -> list[HostSpec]:
-    """Returns the hosts, each with the interpreter that is now ready."""
+    """Set up the hosts, and return each with the interpreter that is now ready."""
     hosts = [
         dataclasses.replace(
             host,
@@ -68,7 +68,7 @@ def provision(spec: JobSpec, options: SetupOptions, console: Console) -> list[Ho
 
 
 def _is_chosen(host: HostSpec) -> bool:
-    """Whether `train` would use an interpreter there other than the one that we keep."""
+    """Return whether `train` would use an interpreter there other than the one that we keep."""
     return bool(host.python or host.activate or host.wrapper or host.is_local)
 
 
@@ -88,7 +88,7 @@ def _share_wheel(
 
 
 def prove(hosts: Sequence[HostSpec], mpi: bool, console: Console) -> None:
-    """An allreduce on at least two ranks."""
+    """Run a checked allreduce on at least two ranks."""
     controller = "mpi" if mpi else "gloo"
     each = 2 if len(hosts) == 1 else 1
     console.say(f"trying an allreduce on {each * len(hosts)} ranks, under {controller}")
@@ -102,5 +102,5 @@ def prove(hosts: Sequence[HostSpec], mpi: bool, console: Console) -> None:
     if outcome.status:
         raise HostError(
             "Horovod is installed, but does not work: " + outcome.report,
-            outcome.fix or "mend the cause above, or run `hvdlaunch setup` in a new environment",
+            outcome.fix or "fix the cause above, or run `hvdlaunch setup` in a new environment",
         )

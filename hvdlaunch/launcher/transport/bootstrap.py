@@ -31,7 +31,7 @@ _STUB = (
 
 
 class NoShell(Exception):
-    """The pipe ended or stayed silent before a shell answered. Its transport knows best why."""
+    """The pipe ended or stayed silent before a shell answered. Its transport explains why."""
 
     def __init__(self, timed_out: bool, output: str) -> None:
         super().__init__(output)
@@ -40,7 +40,7 @@ class NoShell(Exception):
 
 
 def start_agent(pipe: Pipe, host: HostSpec, deadline: float, on_login: Callable[[], None]) -> bytes:
-    """Returns what the agent has sent already. `deadline` is for the shell's first answer."""
+    """Start the agent and return its first bytes. `deadline` is for the shell's first answer."""
     marker = "hvdlaunch-" + os.urandom(8).hex()
     stage = re.compile(rb"\n" + marker.encode() + rb" (\w+)\n")
     received = b""
@@ -91,12 +91,12 @@ def _not_started(host: HostSpec, timed_out: bool, output: str) -> HostError:
 
 
 def _path(path: str) -> str:
-    """Quoted, but for a leading ~."""
+    """Quote a path for the shell, except for a leading ~."""
     return '"$HOME"' + quote(path[1:] or "/") if path.partition("/")[0] == "~" else quote(path)
 
 
 def workdir_of(host: HostSpec) -> str:
-    """A relative one is relative to the launcher's directory, as the default is that directory."""
+    """Return the host's workdir. A relative one starts from the launcher's directory."""
     workdir = host.workdir or "."
     return workdir if workdir.startswith("~") else os.path.abspath(workdir)
 
@@ -108,7 +108,7 @@ def _boot_source() -> str:
 
 
 def shell_script(host: HostSpec, marker: str, text_only: bool) -> str:
-    """One compound command, so that the shell has read all of it before any of it runs."""
+    """Return one compound command, so that the shell reads all of it before it runs any."""
     boot = _boot_source() + f"boot({marker!r}, {bundle.digest()!r}, {text_only})\n"
     if host.python:
         choose = f"python={_path(host.python)}"

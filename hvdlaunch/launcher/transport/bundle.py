@@ -22,7 +22,7 @@ _Value = TypeVar("_Value")
 
 
 def _once(compute: Callable[[], _Value]) -> Callable[[], _Value]:
-    """Every host's thread asks at the same moment, and with a bare cache each would do the work."""
+    """Cache a result under a lock, since the threads of all hosts ask for it at the same moment."""
     cached, lock = functools.cache(compute), threading.Lock()
 
     @functools.wraps(compute)
@@ -35,7 +35,7 @@ def _once(compute: Callable[[], _Value]) -> Callable[[], _Value]:
 
 @_once
 def files() -> dict[str, bytes]:
-    """By path within the bundle, which goes on each rank's PYTHONPATH."""
+    """Return the files by their path in the bundle, which goes on each rank's PYTHONPATH."""
     root = hvdlaunch.__path__[0]
     paths = [entry for entry in BUNDLED if entry.endswith(".py")]
     for entry in BUNDLED:
@@ -60,6 +60,6 @@ def digest() -> str:
 
 @_once
 def packed() -> bytes:
-    """One line of text, which any link can carry."""
+    """Return the bundle as one line of text, which any link can carry."""
     contents = {path: content.decode("latin-1") for path, content in files().items()}
     return base64.b64encode(zlib.compress(json.dumps(contents).encode())) + b"\n"

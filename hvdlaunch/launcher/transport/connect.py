@@ -16,13 +16,13 @@ from hvdlaunch.launcher.transport.ssh import Ssh
 
 class Transport(Protocol):
     def pipes(self, deadline: float) -> Iterator[Pipe]:
-        """Pipes to a shell on the host. The next is asked for only if one led nowhere."""
+        """Yield pipes to a shell on the host. The next is requested only if one failed."""
 
     def failed(self, failure: NoShell) -> None:
-        """Hear what became of the last pipe."""
+        """Record why the last pipe failed."""
 
     def explain(self, seconds: float) -> HostError:
-        """Why no pipe worked."""
+        """Return an error that says why no pipe worked."""
 
 
 class Local:
@@ -48,7 +48,7 @@ def transport_for(host: HostSpec) -> Transport:
 def connect(
     host: HostSpec, seconds: float, on_pipe: Callable[[Pipe], None], on_login: Callable[[], None]
 ) -> tuple[Pipe, bytes]:
-    """A pipe to the host's agent, and the agent's first bytes. `on_pipe` sees each pipe tried."""
+    """Return a pipe to the host's agent, and its first bytes. `on_pipe` gets each pipe tried."""
     transport = transport_for(host)
     deadline = time.monotonic() + seconds
     for pipe in transport.pipes(deadline):

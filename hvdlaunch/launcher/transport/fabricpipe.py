@@ -67,7 +67,7 @@ class FabricPipe(Pipe):
 
 
 def open_fabric(route: Route, opened: socket.socket, deadline: float) -> Pipe | None:
-    """None if Paramiko fails in any way. The system's ssh then has the last word."""
+    """Open a pipe, or return None if Paramiko fails in any way. The system's ssh is tried next."""
     seconds = max(0.1, deadline - time.monotonic())
     sock = _QuickAckSocket(fileno=opened.detach())
     connection = fabric.Connection(

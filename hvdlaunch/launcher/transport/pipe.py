@@ -30,25 +30,25 @@ class Pipe(abc.ABC):
 
     @abc.abstractmethod
     def read(self, timeout: float | None = None) -> bytes:
-        """Some bytes, or none at the end. Raises TimeoutError."""
+        """Return some bytes, or none at end-of-file. Raise TimeoutError after `timeout`."""
 
     @abc.abstractmethod
     def write(self, data: bytes) -> None:
-        """Raises OSError if the other end is gone."""
+        """Write all the data. Raise OSError if the other end is gone."""
 
     @abc.abstractmethod
     def close_input(self) -> None:
-        """The other end reads end-of-file, which tells an agent to abort and leave."""
+        """Send end-of-file, which makes an agent abort its ranks and exit."""
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Let go of everything, without waiting for the other end."""
+        """Release all resources, without waiting for the other end."""
 
     @abc.abstractmethod
     def _read_stderr(self) -> bytes: ...
 
     def stderr_tail(self) -> str:
-        """The end of the other side's standard error."""
+        """Return the end of the other side's standard error."""
         self._stderr_reader.join(0.3)
         return self._stderr.decode("utf-8", "replace").replace("\r", "").strip()
 

@@ -45,7 +45,7 @@ class Route(NamedTuple):
 
 
 def ssh_options(host: HostSpec) -> list[str]:
-    """The host's own settings as options for ssh, ending with its name."""
+    """Return the host's own settings as options for ssh, ending with its name."""
     options = ["-l", host.user] if host.user else []
     options += ["-p", str(host.port)] if host.port else []
     options += ["-i", os.path.expanduser(host.key)] if host.key else []
@@ -53,7 +53,7 @@ def ssh_options(host: HostSpec) -> list[str]:
 
 
 def resolve(host: HostSpec, seconds: float) -> dict[str, list[str]]:
-    """The output of `ssh -G`, which has followed every Include and Match."""
+    """Return the output of `ssh -G`, which has followed every Include and Match."""
     if not shutil.which("ssh"):
         raise HostError("this machine has no `ssh`", "install the OpenSSH client")
     if host.key and not os.path.isfile(os.path.expanduser(host.key)):
@@ -72,7 +72,7 @@ def resolve(host: HostSpec, seconds: float) -> dict[str, list[str]]:
 
 
 def direct_route(settings: dict[str, list[str]]) -> Route | None:
-    """None wherever only the system's ssh can be trusted to do what the user has set up."""
+    """Return a route, or None if only the system's ssh can follow the user's settings."""
     if any(name in settings and settings[name][0] not in plain for name, plain in _PLAIN.items()):
         return None
     address, port = settings["hostname"][0], int(settings["port"][0])
@@ -87,7 +87,10 @@ def direct_route(settings: dict[str, list[str]]) -> Route | None:
 
 
 def _known_keys(name: str, paths: list[str]) -> list[tuple[str, str]]:
-    """OpenSSH does the matching, of hashes and wildcards too. Any marker leaves the host to it."""
+    """Return the host's known keys, or none if an entry has a marker, which needs the system's ssh.
+
+    OpenSSH does the matching, of hashes and wildcards too.
+    """
     keys = []
     for path in filter(os.path.isfile, paths):
         try:

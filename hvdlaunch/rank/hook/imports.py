@@ -56,7 +56,7 @@ def after_import(name: str, action: Action) -> None:
 
 
 def replace_everywhere(package: str, old: Any, new: Any) -> None:
-    """In all of a package's modules that have imported `old`, under whatever name."""
+    """Replace `old` in all of a package's modules that have imported it, under any name."""
     for name, module in list(sys.modules.items()):
         if name == package or name.startswith(package + "."):
             for attribute, value in list(getattr(module, "__dict__", {}).items()):

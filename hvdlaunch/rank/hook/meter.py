@@ -40,7 +40,7 @@ def start(optimizer: Any, seconds: float) -> None:
 
 
 def _counter(optimizer: Any) -> Callable[[], int]:
-    """An optimizer counts its own updates. Under TensorFlow 1, each run of a session is one."""
+    """Return a function that counts updates. Under TensorFlow 1, each run of a session is one."""
     tf = sys.modules["tensorflow"]
     with tf.init_scope():
         if tf.executing_eagerly() and hasattr(optimizer, "iterations"):

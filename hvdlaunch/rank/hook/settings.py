@@ -10,5 +10,5 @@ def setting(name: str, default: Any = None, kind: Any = str) -> Any:
 
 
 def given() -> FrozenSet[str]:
-    """The options that the user set, which win over the script's own choices."""
+    """Return the options that the user set, which win over the script's own choices."""
     return frozenset(setting("given", "").split(","))

@@ -32,7 +32,7 @@ def install() -> None:
 
 
 def stop(error: LaunchError) -> None:
-    """Not an exception, which a script could catch and then carry on."""
+    """Report the error and exit. A script could catch an exception and continue."""
     channel.report_error(error, str(error))
     sys.stderr.write(f"error: {error}\n")
     sys.stderr.flush()
@@ -40,7 +40,10 @@ def stop(error: LaunchError) -> None:
 
 
 def _is_helper() -> bool:
-    """A child that loads data may hide the GPUs on purpose, unless it has joined Horovod."""
+    """Return whether this is a child, such as a data loader, that hides the GPUs on purpose.
+
+    A process that has joined Horovod never counts as one.
+    """
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return hidden and os.getpid() != os.getsid(0) and not channel.has_reported(reports.Joining)
 
@@ -79,7 +82,10 @@ def _watch_sessions(module: Any) -> None:
 
 
 def _reduce_on_cpu(mpi_ops: Any) -> None:
-    """NCCL does not support MIG. Horovod reduces wherever TensorFlow has placed the operation."""
+    """Place the collectives on the CPU.
+
+    NCCL does not support MIG. Horovod reduces wherever TensorFlow has placed the operation.
+    """
 
     def on_cpu(operation: Any) -> Any:
         def placed(*arguments: Any, **keywords: Any) -> Any:

@@ -1,1 +1,1 @@
-"""Repairs for scripts that use Horovod's own API. Each is loaded with the module that it mends."""
+"""Fixes for scripts that use Horovod's own API. Each is loaded with the module that it patches."""

@@ -16,7 +16,7 @@ _BACKEND = types.SimpleNamespace(
 
 
 def _velocities(optimizer: Any) -> Any:
-    """The state of those optimizers that fold the rate into their momentum."""
+    """Return the state of those optimizers that fold the rate into their momentum."""
     if isinstance(optimizer, (tf.keras.optimizers.SGD, tf.keras.optimizers.RMSprop)):
         found = compat.momentums(optimizer)
         return [raw(each) for each in found if each is not None]

@@ -33,7 +33,7 @@ def patch(hvd: Any) -> None:
 
 
 def _restore_keras_2_names() -> None:
-    """What Horovod, and scripts after its examples, expect of variables and optimizers."""
+    """Add what Horovod and its example scripts expect of variables and optimizers."""
     optimizers = tf.keras.optimizers
     compat.add_tensorflow_methods_to_variables()
     optimizers.Optimizer.lr = property(lambda optimizer: optimizer.learning_rate)
@@ -46,7 +46,7 @@ def _restore_keras_2_names() -> None:
 
     @functools.wraps(original)
     def init(layer: Any, *arguments: Any, fused: Any = None, **keywords: Any) -> None:
-        """`fused` only chose a kernel."""
+        """Ignore `fused`, which only chose a kernel."""
         original(layer, *arguments, **keywords)
 
     vars(init)["__signature__"] = inspect.signature(original)  # which Keras reads
@@ -54,7 +54,7 @@ def _restore_keras_2_names() -> None:
 
 
 def _avoid_xla(hvd: Any) -> None:
-    """Keras turns XLA on by itself wherever there is a GPU, and it cannot run a collective."""
+    """Stop Keras from turning XLA on wherever there is a GPU. XLA cannot run a collective."""
     compat.veto_automatic_xla(lambda: bool(hvd.is_initialized() and hvd.size() > 1))
 
 

@@ -36,7 +36,7 @@ class _HorovodExchange(Exchange):
         scale_local_gradients: bool = True,
         **hints: Any,
     ) -> None:
-        """`hints` are a name and groups, which change no result."""
+        """`hints` are the `name` and `groups` arguments, which change no result."""
         super().__init__(among=process_set)
         self.passes = backward_passes_per_step
         self.local: Set[int] = set()
@@ -64,7 +64,7 @@ class _HorovodExchange(Exchange):
         ]
 
     def _packed(self, gradient: Any) -> Tuple[Any, Any]:
-        """What is sent, and how to get it back."""
+        """Return the tensor to send, and a function that unpacks the result."""
         gradient = _times(gradient, 1 / self._predivide)
         if isinstance(gradient, tf.IndexedSlices) and not self._densify:
             return gradient, lambda mean: mean
@@ -72,7 +72,10 @@ class _HorovodExchange(Exchange):
         return sent, lambda mean: self._compression.decompress(mean, context)
 
     def _refuse_second_reduction(self, weights: Sequence[Any]) -> None:
-        """Averaging an average is harmless. Summing it, or averaging what was left out, is not."""
+        """Raise if reducing again would be wrong.
+
+        Averaging an average is harmless. Summing it, or averaging what was left out, is not.
+        """
         taped = [id(raw(weight)) in state.reduced_by_a_tape for weight in weights]
         if any(taped) and (self._sums or not all(taped)):
             raise ScriptError(
@@ -134,7 +137,7 @@ def _load_model(
 
 
 def _follow_into_loss_scaling() -> None:
-    """It skips its inner optimizer after an overflow, so the reduction must come before it."""
+    """Reduce in LossScaleOptimizer, which skips its inner optimizer after an overflow."""
     original = tf.keras.optimizers.LossScaleOptimizer.__init__
 
     @functools.wraps(original)

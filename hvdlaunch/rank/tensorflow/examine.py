@@ -33,7 +33,7 @@ def median_seconds(action: Callable[[], Any], times: int) -> float:
 
 
 def compute(device: str) -> None:
-    """A product and a convolution, which need cuBLAS and cuDNN."""
+    """Check a product and a convolution, which need cuBLAS and cuDNN."""
     with tf.device(device):
         product = tf.matmul(tf.fill([64, 64], 2.0), tf.fill([64, 64], 0.5))
         image = tf.nn.conv2d(tf.ones([1, 8, 8, 4]), tf.ones([3, 3, 4, 2]), [1, 1, 1, 1], "VALID")
@@ -62,7 +62,7 @@ def main() -> None:
         devices.pin(tf, int(os.environ["HVDLAUNCH_LOCAL_RANK"]), required=on_gpu)
         compute(device)
     except (HostError, tf.errors.OpError) as error:
-        # No failure, which would stop the other ranks before they have tried their own GPUs.
+        # Do not fail: that would stop the other ranks before they have tried their own GPUs.
         print_result("compute", error=error.message, fix=getattr(error, "fix", None))
     if sys.argv[1:] != ["together"]:
         return

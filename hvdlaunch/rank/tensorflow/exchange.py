@@ -23,7 +23,7 @@ class Exchange:
         return collectives.size_of(self.among)
 
     def reduce(self, gradients: Sequence[Any], weights: Sequence[Any], name: str) -> List[Any]:
-        """The means over the ranks."""
+        """Return the means over the ranks."""
         reduced: Dict[int, Any] = {}
         with tf.device(self.dense_device):
             for places in _groups(gradients, weights):
@@ -44,7 +44,7 @@ class Exchange:
 
 
 def _groups(gradients: Sequence[Any], weights: Sequence[Any]) -> Iterator[List[int]]:
-    """The places of the dense gradients. Neighbours become ready at about the same time."""
+    """Yield groups of indices of dense gradients. Neighbours are ready at about the same time."""
     group: List[int] = []
     total = 0
     for place, gradient in enumerate(gradients):

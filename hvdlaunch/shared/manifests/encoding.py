@@ -17,7 +17,7 @@ _NOT_TEXT = {
 
 
 def open_utf8(path: str) -> IO[bytes]:
-    """A seekable file, positioned after any byte order mark."""
+    """Return a seekable file, positioned after any byte order mark."""
     try:
         file = open(path, "rb")  # noqa: SIM115 - it is the result
         sample = file.read(_SAMPLE_BYTES)

@@ -69,7 +69,7 @@ def _json_object(line: str) -> Optional[Dict[str, Any]]:
 
 
 def _parse(lines: Sequence[str], delimiter: str) -> List[Tuple[int, int, List[str]]]:
-    """The rows that hold anything, each with the lines above it and the lines through it."""
+    """Return the non-empty rows, each with its first line and the line after its last."""
     reader = csv.reader((line.replace("\r", "") for line in lines), delimiter=delimiter)
     rows, above = [], 0
     for row in reader:
@@ -80,7 +80,7 @@ def _parse(lines: Sequence[str], delimiter: str) -> List[Tuple[int, int, List[st
 
 
 def _width(rows: Sequence[Tuple[int, int, List[str]]]) -> Tuple[int, int]:
-    """The usual number of cells, if above one, and how many rows have it."""
+    """Return the usual number of cells, if above one, and how many rows have it."""
     widths = collections.Counter(len(row) for _, _, row in rows if len(row) > 1)
     return widths.most_common(1)[0] if widths else (1, 0)
 
@@ -89,7 +89,7 @@ def _table(path: str, lines: Sequence[str], usual: str, folder: str) -> Layout:
     parsed = {mark: _parse(lines, mark) for mark in usual + _DELIMITERS}
 
     def fit(mark: str) -> float:
-        """The share of rows that agree, where the header is one of them."""
+        """Return the share of rows that agree, where the header is one of them."""
         width, agreeing = _width(parsed[mark])
         heads = any(len(row) == width for _, _, row in parsed[mark][: 1 if mark == "|" else 6])
         return agreeing / len(parsed[mark]) if heads and agreeing else 0.0
@@ -124,7 +124,7 @@ def _table(path: str, lines: Sequence[str], usual: str, folder: str) -> Layout:
 
 
 def _is_title(row: List[str], below: Sequence[Tuple[int, int, List[str]]], width: int) -> bool:
-    """A remark above the table: it fills few cells, and a full header follows."""
+    """Return whether the row is a title: it fills few cells, and a full header follows."""
     if (
         not _names_a_size(row)
         and _is_header(row)

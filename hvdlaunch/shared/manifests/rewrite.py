@@ -25,7 +25,7 @@ def header(manifest: Manifest) -> bytes:
 
 
 def resolved(manifest: Manifest, raw: bytes) -> Any:
-    """One row as a list of cells, a JSON value or a line, with its relative paths made absolute."""
+    """Return one row as a list of cells, a JSON value or a line, with its paths made absolute."""
     kind, text = manifest.layout.kind, raw.decode()
     row: Any = [text]
     if kind != "lines":
@@ -41,7 +41,7 @@ def resolved(manifest: Manifest, raw: bytes) -> Any:
 
 
 def rewriter(manifest: Manifest) -> Optional[Callable[[bytes], bytes]]:
-    """A function from a manifest's row to a shard's, or None if rows need no change."""
+    """Return a function from a manifest's row to a shard's, or None if rows need no change."""
     layout = manifest.layout
     same_marks = shard_delimiter(manifest) == layout.delimiter
     if same_marks and not layout.paths:

@@ -59,7 +59,7 @@ class Manifest:
         self.first_lines, self.end_lines = lines, array("I", (line + 1 for line in lines))
 
     def raw(self, rows: Iterable[int]) -> Iterator[bytes]:
-        """These rows as they stand in the file, without their line ends."""
+        """Return these rows as they stand in the file, without their line ends."""
         offsets, first, end = self._offsets, self.first_lines, self.end_lines
         if offsets[-1] > _IN_MEMORY_BYTES:
             return (self._read(first[row], end[row]).rstrip(b"\r\n") for row in rows)
@@ -74,7 +74,7 @@ class Manifest:
         return os.pread(self._file.fileno(), self._offsets[end_line] - start, start)
 
     def cells(self, lines: Iterable[str]) -> Any:
-        """A csv reader in this table's dialect."""
+        """Return a csv reader in this table's dialect."""
         if self.quoting:
             return csv.reader(lines, delimiter=self.layout.delimiter, strict=True)
         return csv.reader(lines, delimiter=self.layout.delimiter, quoting=csv.QUOTE_NONE)
@@ -103,7 +103,10 @@ class Manifest:
             self._index_json()
 
     def _index_table(self) -> None:
-        """Tab- and bar-separated files often hold bare quotation marks, as Common Voice's do."""
+        """Index a table.
+
+        Tab- and bar-separated files, like Common Voice's, often hold bare quotes.
+        """
         if self.layout.delimiter not in "\t|":
             self._scan()
             return

@@ -1,4 +1,4 @@
-"""What an agent tells the launcher unasked. It also passes on the ranks' `reports`."""
+"""What an agent sends the launcher without a request. It also passes on the ranks' `reports`."""
 
 from typing import Optional, Sequence
 
@@ -10,7 +10,7 @@ class Spawned(Message):
 
     preloaded: bool
     why: Optional[str]
-    """Why they are not preloaded, if that is worth saying."""
+    """Why they are not preloaded, if the user should know."""
 
 
 class Started(Message):

@@ -20,7 +20,7 @@ class HostLaunch(Record):
     ranks: Sequence[RankLaunch]
     env: Mapping[str, str]
     defaults: Mapping[str, str]
-    """Variables that yield to the host's own."""
+    """Variables that apply only if the host has not set them."""
     unset: Sequence[str]
     ignored_signals: Sequence[int]
     pulse_seconds: float

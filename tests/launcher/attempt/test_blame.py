@@ -22,7 +22,7 @@ def attempts(site):
         },
         {
             "leave": (1, "rank 1 on b finished early"),
-            "late": (124, "wait for rank 1 on b, yet to reach hvd.init()"),
+            "late": (124, "wait for rank 1 on b, not yet in hvd.init()"),
             "missing": (124, "wait for rank 1 on b, missing from a collective"),
         },
     ],

@@ -69,7 +69,7 @@ def test_a_blip_is_survived_and_a_loss_is_noticed_on_both_sides(head, link_to_b)
     launch.wait_for("[b:3] marked")
     link_to_b(False)
     wait_until(lambda: not job_processes(), 30, "the end of every process")
-    assert "error: b was lost: nothing was heard from it" in launch.finish(69).err
+    assert "error: b was lost: it sent nothing" in launch.finish(69).err
 
 
 def test_a_dead_sshd_is_a_lost_host(head, cluster):
@@ -107,8 +107,8 @@ def test_hosts_leave_and_return_and_no_job_starts_from_nothing(head, cluster):
     for _ in range(2):
         os.kill(agent_on(cluster["a"]), 9)
         time.sleep(0.3)
-    assert "no checkpoint is in reach: rank 0 ran on a" in private.finish(69).err
-    assert "the rate is derived anew" in shared.wait_for("] 1 2 2.0", 2).err
+    assert "no checkpoint is reachable: rank 0 ran on a" in private.finish(69).err
+    assert "the rate is recalculated" in shared.wait_for("] 1 2 2.0", 2).err
     cluster.reset()
     head.write("fail-1", "")
     shared.wait_for("] 2 4 4.0", 4)

@@ -81,7 +81,7 @@ def test_results_are_found_and_a_stale_script_is_noticed(head, cluster, horovod)
         (machine.home / "far/job.py").write_text(f"print('{text}')")
     said = head.run("train", "-H", "a", "job.py", "--sync", **there).err
     assert "job.py on a differs from the one here" in said
-    assert "--sync stands after the script" in said
+    assert "--sync comes after the script" in said
 
 
 @pytest.fixture

@@ -14,19 +14,19 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell have ste
 
 
 def job_id(environ: Mapping[str, str]) -> str | None:
-    """A shell that SSH has brought into a job has its number but no nodes, and does not count."""
+    """Return the Slurm job's ID. An SSH shell in a job has the ID but no nodes, and gets None."""
     return environ.get("SLURM_JOB_ID") if environ.get("SLURM_JOB_NODELIST") else None
 
 
 def is_extra_task(environ: Mapping[str, str]) -> bool:
-    """Whether `srun hvdlaunch` has started this launcher beside a first one."""
+    """Return whether `srun hvdlaunch` has started this launcher beside a first one."""
     step = environ.get("SLURM_STEP_ID", "")
     in_step = step.isdigit() and int(step) < _FIRST_SPECIAL_STEP
     return in_step and environ.get("SLURM_PROCID", "0") != "0"
 
 
 def repeated_counts(text: str) -> list[int]:
-    """`2(x3),1` gives 2, 2, 2 and 1."""
+    """Expand Slurm's counts: `2(x3),1` gives 2, 2, 2 and 1."""
     counts: list[int] = []
     for item in text.split(","):
         match = re.fullmatch(r"([0-9]{1,9})(?:\(x([0-9]{1,9})\))?", item)
@@ -38,7 +38,7 @@ def repeated_counts(text: str) -> list[int]:
 
 
 def granted_gpus(description: str) -> dict[str, int]:
-    """Each node's number of GPUs. No variable tells of nodes but the first."""
+    """Return each node's number of GPUs. Slurm's variables describe only the first node."""
     found = {}
     for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*GRES=(.*)$", description, re.MULTILINE):
         gpus = re.findall(r"(?:^|,)gpu(?::[^:,(]+)?:([0-9]+)(?=[(,]|$)", resources.strip())
@@ -47,7 +47,7 @@ def granted_gpus(description: str) -> dict[str, int]:
 
 
 def allocated_nodes(environ: Mapping[str, str], named: Sequence[str] = ()) -> dict[str, SlurmNode]:
-    """Slurm is left alone if the user has `named` hosts, and none of them is one of its nodes."""
+    """Return the Slurm job's nodes, or none if the user has `named` only other hosts."""
     if int(environ.get("SLURM_HET_SIZE", "1")) > 1 and not named:
         raise UsageError(
             "this is a heterogeneous Slurm job, which hvdlaunch cannot span",

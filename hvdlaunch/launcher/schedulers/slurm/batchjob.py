@@ -40,7 +40,7 @@ _FROM_VARIABLES = (
 
 
 def origin(job: str) -> str:
-    """The number of the first job in this chain of resubmissions."""
+    """Return the number of the first job in this chain of resubmissions."""
     return os.environ.get(_ORIGIN, job)
 
 
@@ -49,7 +49,7 @@ def requeues() -> int:
 
 
 def drain_time(start: float, end: float, grace: float) -> float:
-    """Early enough for the grace period, but never before two thirds of the time are used."""
+    """Return when to drain: in time for the grace period, but after two thirds of the time."""
     return end - min(grace + _MARGIN_SECONDS, (end - start) / 3)
 
 
@@ -77,9 +77,9 @@ def watch_time_limit(
 def requeue_or_resubmit(
     job: str, warned: bool, max_requeues: int, say: Callable[[str], None]
 ) -> bool:
-    """After a drain, arrange for the job to go on if it should. True if it has been requeued.
+    """After a drain, let the job continue if it should. Return whether it was requeued.
 
-    `warned` tells the time limit or a warning signal from SIGTERM, which scancel sends too.
+    `warned` is true for the time limit or a warning signal, and false for SIGTERM, as from scancel.
     """
     known = commands.fields(commands.describe_job(job))
     if known.get("BatchFlag", "0") == "0" or known.get("JobState") != "RUNNING":
@@ -98,13 +98,13 @@ def requeue_or_resubmit(
 
 
 def await_requeue() -> None:
-    """Slurm is about to end the script. Its next line must not run as if training were done."""
+    """Wait for Slurm to end the script. Its next line must not run as if training were done."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     time.sleep(60)
 
 
 def _requeue(job: str) -> bool:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # It comes at once, and we have more to say.
+    signal.signal(signal.SIGTERM, lambda *_: None)  # It comes at once, before our last output.
     try:
         commands.run("scontrol", "requeue", job)
     except HostError:
@@ -158,7 +158,7 @@ def _resubmit(job: str, known: dict[str, str], say: Callable[[str], None]) -> No
 
 
 def _arguments(known: dict[str, str]) -> list[str]:
-    """The script's own. Slurm joins them with spaces, so its shell is the better source."""
+    """Return the job script's arguments. Slurm joins them with spaces, so ask its shell first."""
     with (
         contextlib.suppress(OSError, KeyError),
         open(f"/proc/{os.environ['SLURM_TASK_PID']}/cmdline", "rb") as file,
@@ -185,7 +185,7 @@ def _dependents(job: str) -> list[tuple[str, str]]:
 
 
 def _hold_dependents(job: str, say: Callable[[str], None]) -> None:
-    """A script that goes on after hvdlaunch may yet end with status 0, and release them."""
+    """Hold dependent jobs. A script that goes on after us may exit with 0 and release them."""
     if os.environ.get("SLURM_TASK_PID") != str(os.getpid()):
         for dependent, condition in _dependents(job):
             if re.search(rf"afterok(:\d+)*:{job}\b", condition):

@@ -19,7 +19,7 @@ _STEP_OPTIONS = re.compile(
 
 
 def step_environment() -> dict[str, str]:
-    """For srun. The first node's CUDA_VISIBLE_DEVICES must not pass for another node's."""
+    """Return srun's variables. The first node's CUDA_VISIBLE_DEVICES must not reach the others."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -33,7 +33,7 @@ def run(
     env: Mapping[str, str] | None = None,
     seconds: float | None = _SECONDS,
 ) -> str:
-    """The command's output. Times in it are seconds since the epoch."""
+    """Return the command's output. Times in it are seconds since the epoch."""
     try:
         done = subprocess.run(
             command,
@@ -65,7 +65,7 @@ def describe_job(job: str) -> str:
 
 
 def fields(description: str) -> dict[str, str]:
-    """The job's settings that have a value. Paths and commands may hold spaces."""
+    """Return the job's settings that have a value. Paths and commands may hold spaces."""
     found: dict[str, str] = {}
     for line in map(str.strip, description.splitlines()):
         name, _, rest = line.partition("=")
