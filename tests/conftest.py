@@ -22,7 +22,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The longest files, longest first. Started late, one of them would keep a core busy by itself.
-LONGEST = "library slurm auto contract resume restarts blame runs horovod_fixes ssh".split()
+LONGEST = "library auto resume slurm contract equivalence restarts blame bench checks".split()
 
 
 @pytest.hookimpl(tryfirst=True)
