@@ -138,6 +138,8 @@ class Agent:
             self._ranks.abort()
         elif isinstance(message, orders.Drain):
             self._ranks.drain()
+        elif isinstance(message, orders.Met):
+            self._ranks.release(message)
         elif isinstance(message, orders.DumpStacks):
             self._ranks.dump_stacks()
         elif isinstance(message, orders.StoreValue):

@@ -20,7 +20,7 @@ from hvdlaunch.shared.native import from_native, to_native
 from hvdlaunch.shared.protocol import reports, wire
 from hvdlaunch.shared.protocol.notices import Ended, Exit, Spawned, Stack, Stacks, Started
 from hvdlaunch.shared.protocol.onhost import RankProcess, Spawn
-from hvdlaunch.shared.protocol.orders import HostLaunch
+from hvdlaunch.shared.protocol.orders import HostLaunch, Met
 from hvdlaunch.shared.protocol.record import Message
 
 KILL_SECONDS = 2.0
@@ -101,6 +101,9 @@ class Ranks:
         self._draining = True
         self._reports.ask_to_drain()
         self._terminate(self._running - self._reports.can_checkpoint())
+
+    def release(self, met: Met) -> None:
+        self._reports.release(met)
 
     def dump_stacks(self) -> None:
         """Collect the ranks' stacks. faulthandler writes them even while Python is stuck in C++."""

@@ -21,6 +21,7 @@ from hvdlaunch.launcher.attempt.events import (
     Stop,
     messages_in,
 )
+from hvdlaunch.launcher.attempt.meetings import Meetings
 from hvdlaunch.launcher.attempt.monitor import Monitor
 from hvdlaunch.launcher.attempt.mpi import mpi_world
 from hvdlaunch.launcher.attempt.orders import host_launch
@@ -60,6 +61,8 @@ class Attempt:
         self.on_stacks: Callable[[str], None] = lambda text: None
         self.progress: dict[str, Any] = {}
         self._store = store.Store()
+        self._meetings = Meetings(plan.size)
+        self._late_failures: set[int] = set()  # ranks that failed after training, and stop nobody
         self._ownership = Ownership(plan)
         self.events: list[Event] = []
         self._hosts = {host.name for host in plan.hosts}  # that have not ended
@@ -86,7 +89,7 @@ class Attempt:
             self._check_options(None)
         if self._signal:  # It may have come while a failure was being cleaned up: do not restart.
             self._cluster.post(self._signal)
-        outcome = diagnose(self._plan, self.events, self._output.stderr_tail)
+        outcome = diagnose(self._plan, self.events, self._output.stderr_tail, self._late_failures)
         self._cluster.log.note(f"the attempt {outcome.state} with status {outcome.status}")
         return outcome
 
@@ -141,6 +144,9 @@ class Attempt:
         for warning in self._monitor.on_pulse(pulse):
             self._console.warn(warning)
         self.progress = self._monitor.progress()
+        for each in pulse.ranks:
+            idle = self._monitor.idle_in_last_pulse(each.rank)
+            self._release(self._meetings.on_activity(each.rank, idle))
         if self._monitor.hung:
             self._ask_for_stacks()
 
@@ -180,6 +186,13 @@ class Attempt:
             self._monitor.on_step(rank, report)
             self.progress = self._monitor.progress()
             return
+        if isinstance(report, reports.Meet):
+            self._release(self._meetings.on_meet(rank, message.pid, report))
+            return
+        if isinstance(report, reports.Phase):
+            self._release(self._meetings.on_phase(rank, report))
+            self._check_late_failures()
+            return
         self._record(report, host, rank, message.pid)
         if isinstance(report, reports.Joining):
             self._joining.add(rank)
@@ -192,7 +205,34 @@ class Attempt:
             self._check_options(report.rate)
             self._check_uses_horovod(rank)
         elif isinstance(report, reports.Raised) and (rank, message.pid) in self._pids:
-            self._deadline = self._deadline or time.monotonic() + _EXIT_AFTER_EXCEPTION_SECONDS
+            self._on_exception(rank)
+
+    def _on_exception(self, rank: int) -> None:
+        if not self._excuse(rank):
+            self._expect_exits()
+
+    def _expect_exits(self) -> None:
+        self._deadline = self._deadline or time.monotonic() + _EXIT_AFTER_EXCEPTION_SECONDS
+
+    def _release(self, meetings: list[orders.Met]) -> None:
+        for met in meetings:
+            for name in {self._plan.ranks[each.rank].host for each in met.attendees}:
+                self._cluster.send(name, met)
+
+    def _excuse(self, rank: int) -> bool:
+        """Under --auto, rank 0's work does not depend on what the others do after training."""
+        if rank and self._meetings.is_past_training(rank) and not self._meetings.is_needed(rank):
+            self._late_failures.add(rank)
+            self._release(self._meetings.on_exit(rank))
+            self._check_late_failures()
+        return rank in self._late_failures
+
+    def _check_late_failures(self) -> None:
+        if self.phase == "running" and any(map(self._meetings.is_needed, self._late_failures)):
+            self._late_failures.clear()  # The script trains on, which it cannot do without them.
+            self._abort()
+        elif self._running and self._running <= self._late_failures:
+            self._expect_exits()
 
     def _check_options(self, rate: float | None) -> None:
         try:
@@ -213,7 +253,7 @@ class Attempt:
             message = f"the ranks train without Horovod, as {self._plan.size} separate models"
             fix = "add --auto, or call hl.distribute(model); add --independent if that is intended"
             if spec.auto:
-                fix = "--auto handles only fit(): call hl.distribute(model, optimizer) instead"
+                fix = "--auto handles only Keras's fit(); see docs/library.md for a custom loop"
             self._fail(Refused(message, fix))
 
     def _on_exit(self, host: str, ended: notices.Exit) -> None:
@@ -222,8 +262,12 @@ class Attempt:
         self._monitor.on_exit(ended.rank)
         if ended.status in SIGNALLED_STATUSES and not ended.signalled:
             self._signal_due = time.monotonic() + _SIGNAL_LAG_SECONDS
-        if self.phase == "running" and ended.status:
+        elif ended.status and not ended.signalled:
+            self._excuse(ended.rank)
+        if self.phase == "running" and ended.status and ended.rank not in self._late_failures:
             self._abort()
+        self._release(self._meetings.on_exit(ended.rank))
+        self._check_late_failures()
         self._check_absence()
 
     def _check_absence(self) -> None:

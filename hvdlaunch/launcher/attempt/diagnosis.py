@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from hvdlaunch.errors import EXIT_DRAINED, EXIT_HUNG, EXIT_UNAVAILABLE
@@ -54,7 +54,7 @@ _HINTS = (
     ),
     (
         r"FileNotFoundError|File not found",
-        "that host needs the file too: --sync skips what git ignores, and only rank 0 saves models",
+        "that host needs the file too: --sync skips what git ignores, and hl saves on rank 0 only",
     ),
     (r"No space left on device", "free some disk space on that host"),
 )
@@ -87,10 +87,15 @@ class RankEnd(NamedTuple):
 
 
 def diagnose(
-    plan: LaunchPlan, events: Sequence[Event], stderr_tail: Callable[[int], str]
+    plan: LaunchPlan,
+    events: Sequence[Event],
+    stderr_tail: Callable[[int], str],
+    late_failures: Collection[int] = (),
 ) -> Outcome:
+    """`late_failures` are ranks that failed after training, which does not fail the job."""
     ends = _rank_ends(plan, events, stderr_tail)
-    failures = [end for end in ends if end.failed]
+    late = [end for end in ends if end.failed and end.rank.rank in late_failures]
+    failures = [end for end in ends if end.failed and end not in late]
     culprit = next((end for end in failures if not end.victim), None)
     for place, event in enumerate(events):
         what = event.what
@@ -126,7 +131,14 @@ def diagnose(
     if culprit:
         return _failed(culprit, [end for end in failures if end.victim])
     if not failures:
-        return Outcome("succeeded", 0, f"{count(plan.size, 'rank')} finished")
+        report = f"{count(plan.size - len(late), 'rank')} finished"
+        if late:
+            ranks = fold_numbers(str(end.rank.rank) for end in late)
+            report += (
+                f", and rank 0 did all of its work. After training, rank{'s' * (len(late) > 1)} "
+            )
+            report += f"{ranks} failed:\n  " + _failed(late[0], []).report
+        return Outcome("succeeded", 0, report)
     if finished := next(
         (end for end in ends if not end.failed and (end.left or end.status == 0)), None
     ):

@@ -42,6 +42,10 @@ class Monitor:
     def hung(self) -> bool:
         return 0 < self._plan.spec.hang_timeout <= min(self._quiet.values(), default=0)
 
+    def idle_in_last_pulse(self, rank: int) -> float:
+        """Return the length of a pulse if the rank did nothing in the last one, or else 0."""
+        return min(self._period, self._quiet.get(rank, 0.0))
+
     def on_exit(self, rank: int) -> None:
         for table in (self._quiet, self._since_step, self._gpu_use):
             table.pop(rank, None)

@@ -111,6 +111,8 @@ class _Job:
         start.check(self._cluster, plan, self._console)
         for line in summary(plan):
             self._console.say(line)
+        if plan.run.seed is not None and not self.history:
+            self._console.say(f"the run's seed is {plan.seed}; --seed {plan.seed} repeats it")
         if plan.spec.verbose:
             self._console.write("\n".join(table(plan)))
         self._run.claim()

@@ -91,6 +91,8 @@ def host_environment(
     }
     return {
         **forwarded(environ),
+        # Sets of strings then have one order on all ranks.
+        **({"PYTHONHASHSEED": str(plan.seed % 2**32)} if spec.auto else {}),
         **host.spec.env,
         **{variable(name): value for name, value in settings.items() if value},
         "HOROVOD_CONTROLLER": spec.controller,

@@ -23,6 +23,8 @@ class RunIdentity(NamedTuple):
     """A folder in which this attempt must find a checkpoint."""
     trainer: dict[str, Any] | None = None
     """The last attempt's `TrainerPlan.memory`."""
+    seed: int | None = None
+    """The seed of an --auto run that was given none."""
 
 
 class Problem(NamedTuple):
@@ -98,6 +100,10 @@ class LaunchPlan:
     @cached_property
     def uses_mig(self) -> bool:
         return any(rank.gpu and rank.gpu.is_mig for rank in self.ranks)
+
+    @property
+    def seed(self) -> int:
+        return self.spec.seed if self.run.seed is None else self.run.seed
 
     @property
     def size(self) -> int:

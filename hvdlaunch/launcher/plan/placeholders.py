@@ -55,7 +55,7 @@ def job_values(plan: LaunchPlan) -> dict[str, str]:
     values = {
         "size": plan.size,
         "attempt": plan.run.attempt,
-        "seed": plan.spec.seed,
+        "seed": plan.seed,
         "lr": plan.lr,
         "base_lr": plan.base_lr,
         "batch_size": batch.per_rank,

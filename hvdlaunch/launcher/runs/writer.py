@@ -80,6 +80,12 @@ class RunDirectory:
         self._record["slurm"] = chain
         if spec.fresh and not requeued:  # A new identity makes the old checkpoints another run's.
             self._record.update(id=new_id, base_lr=None, base_batch_size=None, trainer=None)
+            self._record["seed"] = None
+        self._seed = None
+        if spec.auto and "seed" not in spec.given:
+            # A run from before seeds were stored had the seed 0.
+            self._seed = self._record.get("seed", 0 if self._stored else None)
+            self._seed = int.from_bytes(os.urandom(3), "big") if self._seed is None else self._seed
         self._record["name"] = spec.name or os.path.basename(os.path.abspath(self.path))
 
     @property
@@ -88,7 +94,12 @@ class RunDirectory:
         attempt = len(record["attempts"])
         stored = record.get("base_lr"), record.get("base_batch_size")
         return RunIdentity(
-            record["id"], self._given, attempt, *stored, trainer=record.get("trainer")
+            record["id"],
+            self._given,
+            attempt,
+            *stored,
+            trainer=record.get("trainer"),
+            seed=self._seed,
         )
 
     @property
@@ -150,6 +161,7 @@ class RunDirectory:
         self._record.update(
             state="running",
             status=None,
+            seed=plan.seed,
             base_lr=plan.base_lr,
             base_batch_size=plan.scaling.base_batch,
             trainer=plan.trainer and plan.trainer.memory,

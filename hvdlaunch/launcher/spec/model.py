@@ -160,7 +160,12 @@ class JobSpec:
         "Cut a manifest so that each row appears once.",
         repeatable=True,
     )
-    seed: int = option(values.integer(0), "N", "Seeds the order of the data.", default=0)
+    seed: int = option(
+        values.integer(0),
+        "N",
+        "Seeds the order of the data. [default: 0; under --auto, a new one for each run]",
+        default=0,
+    )
 
     sync: bool = option(
         values.switch,

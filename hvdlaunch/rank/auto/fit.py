@@ -1,92 +1,249 @@
-"""What `--auto` puts in place of Keras's fit, save and load. `original` is Keras's own."""
+"""What `--auto` puts in place of Keras's `fit`."""
 
+import collections.abc
 import contextlib
-import functools
-import os
-import tempfile
-from typing import Any, Iterator
+from typing import Any, Optional, Sequence
 
 import tensorflow as tf
 
+from hvdlaunch.rank.auto import disks, lockstep, randomness, sources, world
+from hvdlaunch.rank.auto.backup import Backup
+from hvdlaunch.rank.auto.compat import eager_seeds
+from hvdlaunch.rank.auto.dealer import Cut, Dealer
+from hvdlaunch.rank.auto.joining import join
+from hvdlaunch.rank.auto.sequences import Sequence as SequenceSource
+from hvdlaunch.rank.auto.sources import Source
+from hvdlaunch.rank.auto.stepping import TrainStep, Validation
+from hvdlaunch.rank.auto.updates import AutoTraining
 from hvdlaunch.rank.hook import channel
-from hvdlaunch.rank.hook.printing import say
-from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.printing import say_once
+from hvdlaunch.rank.hook.settings import given, setting
 from hvdlaunch.rank.hook.state import state
-from hvdlaunch.rank.keras import models
-from hvdlaunch.rank.keras.compat import APPLY
-from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.keras import callbacks, compat, proof
+from hvdlaunch.rank.keras.checkpoint import Checkpoint
+from hvdlaunch.rank.keras.compat import keras
+from hvdlaunch.rank.keras.epochs import KERAS_BATCH_SIZE, FitArguments, run_epochs
+from hvdlaunch.rank.keras.training import optimizers_of
+from hvdlaunch.rank.tensorflow import batches, collectives
 from hvdlaunch.rank.tensorflow.job import init
-from hvdlaunch.rank.training.errors import JobError
+from hvdlaunch.rank.tensorflow.sharding import Shard
+from hvdlaunch.rank.tensorflow.sources import Turn
+from hvdlaunch.rank.training.errors import JobError, ScriptError
+from hvdlaunch.rank.training.loop import Loop
 from hvdlaunch.shared.protocol import reports
+from hvdlaunch.shared.rates import Batch, Scaling
 
 
-@functools.lru_cache(maxsize=None)
-def _join() -> None:
-    if channel.has_reported(reports.Joining):
-        raise JobError("the script uses Horovod or hvdlaunch.keras itself", "leave out --auto")
-    job = init()
+def fit(original: Any, model: Any, *positional: Any, **keywords: Any) -> Any:
+    if not optimizers_of(model):
+        return original(model, *positional, **keywords)  # which says that it must be compiled
+    _join(model)
+    arguments = FitArguments(*positional, **keywords)
+    # A script that resumes by itself may have found its checkpoint on rank 0's disk only.
+    own = [int(arguments.initial_epoch), int(arguments.epochs), _seed()]
+    first_epoch, epochs, seed = collectives.gather(own)[0]
+    arguments = arguments._replace(initial_epoch=first_epoch, epochs=epochs)
+    state.auto.fits += 1
+    randomness.realign()
+    with contextlib.ExitStack() as stack:
+        history = _fit(model, arguments, seed, stack)
+    randomness.realign()
+    state.auto.has_trained = True
+    lockstep.report_phase()
+    return history
+
+
+def _join(model: Any) -> None:
+    job = join()
+    compat.require(compat.LIBRARY)
+    if not isinstance(model, keras.Model):
+        raise ScriptError(
+            f"the script uses two versions of Keras, and --auto has begun with {keras.__name__}",
+            "import Keras in one way throughout",
+        )
     where = "each on a GPU of its own" if setting("device") == "gpu" else "on CPUs"
-    say(
+    say_once(
         f"--auto: {job.size} ranks, {where}, start from rank 0's weights and average their "
-        "gradients. What fit() is given is dealt out among them. Only rank 0 saves and logs"
+        "gradients. What fit() is given is dealt out among them"
     )
-    original = getattr(tf.keras.optimizers.Optimizer, APPLY)
+    applied = ["lr", "accumulate", "warmup_epochs", "batch_size"]
+    channel.report(reports.Applied([*applied, *(f"data.{name}" for name in job.data)]))
 
-    @functools.wraps(original)
-    def apply(*arguments: Any, **keywords: Any) -> Any:
-        if not state.loops:
-            raise JobError(
-                "the script trains outside fit(), where --auto cannot share out the data",
-                "leave out --auto, call hl.distribute(model, optimizer), and loop over "
-                "hl.shard(DATA, batch_size)",
+
+def _seed() -> int:
+    """A script that sets a seed gets the same order in every run, as it does alone."""
+    own = eager_seeds()[0]
+    return init().seed % 2**32 if own is None or "seed" in given() else int(own) % 2**32
+
+
+def _fit(model: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitStack) -> Any:
+    listed = callbacks.flattened(arguments.callbacks)
+    training = compat.attached(model) or AutoTraining(model)
+    compat.attach(model, training)
+    training.prepare(optimizers_of(model), listed, arguments.epochs)
+    rows, held_out = arguments.data()
+    source = _source(rows, arguments, arguments.batch_size, arguments.steps_per_epoch, False)
+    stack.callback(source.close)
+    dealer = _dealer(training, source, arguments.steps_per_epoch, seed)
+    validation = None if held_out is None else _validation(model, held_out, arguments, seed, stack)
+    checkpoint = _checkpoint(listed, dealer.batches_per_step * training.group)
+    _learn_disks(listed)
+
+    with Loop(training, dealer, checkpoint) as loop:
+        step = TrainStep(
+            training, loop, source, dealer, arguments.class_weight, (seed, state.auto.fits)
+        )
+        snapshot = loop.resume()
+        with world.preserved():
+            proof.prove_one_model(model, source.sample)
+        may_stop = callbacks.may_stop_mid_epoch(listed)
+        listeners = callbacks.for_this_rank(
+            model,
+            [each for each in listed if not isinstance(each, keras.callbacks.BackupAndRestore)],
+            arguments.verbose,
+            writes=_writes,
+            add_history=True,
+            epochs=arguments.epochs,
+            steps=dealer.batches_per_epoch,
+        )
+        with compat.showing_graph(model, step.step.function):
+            logs = run_epochs(
+                model,
+                loop,
+                arguments,
+                listed,
+                listeners,
+                lambda epoch: step.through(epoch, listeners, may_stop),
+                (lambda: validation(listeners)) if validation else None,
+                snapshot,
             )
-        return original(*arguments, **keywords)
-
-    setattr(tf.keras.optimizers.Optimizer, APPLY, tf.autograph.experimental.do_not_convert(apply))
-
-
-def fit(original: Any, model: Any, *arguments: Any, **keywords: Any) -> Any:
-    _join()
-    models.distribute(model)
-    return tf.keras.Model.fit(model, *arguments, **keywords)
+    if isinstance(checkpoint, Backup):
+        checkpoint.finish()
+    listeners.on_train_end(logs=logs)
+    return model.history
 
 
-def save(original: Any, *arguments: Any, **keywords: Any) -> Any:
-    if setting("rank") != "0" or setting("bench"):
-        return None
-    models.report_saving(*arguments, *keywords.values())
-    has_model = arguments or "model" in keywords
-    return (models.saving(original) if has_model else original)(*arguments, **keywords)
+def _source(
+    data: Any, arguments: FitArguments, size: Optional[int], limit: Optional[int], evaluation: bool
+) -> Source:
+    shuffle = bool(arguments.shuffle) and not evaluation
+    source: Source
+    if isinstance(data, Shard):
+        source = sources.LibraryShard(data, evaluation)
+    elif isinstance(data, tf.data.Dataset):
+        source = sources.Dataset(data)
+    elif isinstance(data, keras.utils.Sequence):
+        source = SequenceSource(data, shuffle, arguments)
+    elif isinstance(data, collections.abc.Iterator):
+        source = sources.Generator(data)
+    else:
+        source = sources.Arrays(
+            data, size or KERAS_BATCH_SIZE, shuffle, bool(limit) and not evaluation
+        )
+    what, option = (
+        ("validation", "validation_steps") if evaluation else ("training", "steps_per_epoch")
+    )
+    empty = collectives.gather(source.sample is None)
+    if any(empty):
+        whose = "the" if all(empty) else f"rank {empty.index(True)}'s"
+        raise JobError(f"{whose} {what} data has no rows", "check how it is loaded")
+    if source.is_endless and not limit:
+        raise ScriptError(f"the {what} data is endless", f"give fit() {option}, or remove repeat()")
+    return source
 
 
-def load_weights(original: Any, model: Any, filepath: Any, *arguments: Any, **keywords: Any) -> Any:
-    with _as_on_the_first_rank(filepath) as path:
-        return original(model, path, *arguments, **keywords)
+def _dealer(training: AutoTraining, source: Source, limit: Optional[int], seed: int) -> Dealer:
+    job, is_own_part = init(), source.is_own_part()
+    size = source.batch_size or max(collectives.gather(batches.rows_in(source.sample)))
+    cut = Cut()
+    if job.batch_size and job.batch_size != size:
+        cut = Cut(rows=job.batch_size)
+    elif not (job.batch_size or is_own_part) and job.size > 1 and _is_global_batch(training.model):
+        cut = Cut(split=batches.can_be_cut(source.sample))
+    if cut.split:
+        say_once(f"--auto: as under MirroredStrategy, the ranks split each batch of {size}")
+    if cut and not batches.can_be_cut(source.sample):
+        raise ScriptError(
+            f"the script's batches of {size} cannot be cut to --batch-size {job.batch_size}",
+            "set the batch size in the script, and leave out --batch-size",
+        )
+    if cut:
+        source.spec = batches.widened(source.spec, batches.cut(source.sample, 0, 0))
+    if not is_own_part:
+        proof.refuse_stateful_layers(training.model)
+    source.prepare(Turn(0, 1) if is_own_part else Turn(job.rank, job.size))
+    if source.why_all_is_loaded and not is_own_part and job.size > 1:
+        say_once(
+            f"--auto: every rank loads all of the data and keeps its share, because "
+            f"{source.why_all_is_loaded}. Loading is then no faster than on one rank"
+        )
+    dealer = Dealer(source, size, is_own_part, cut, training.group, limit and int(limit), seed)
+    if setting("warmup_epochs", 0.0, float):
+        dealer.count()
+        if not dealer.steps:
+            raise ScriptError("warm-up needs the length of an epoch", "give fit() steps_per_epoch")
+    # The rate was tuned for the script's batch, unless the user has said something else.
+    is_planned = job.lr or "base_batch_size" in given()
+    base = setting("base_batch_size", size, int) if is_planned else size
+    used = (
+        Batch(1, size, job.accumulate)
+        if cut.split
+        else Batch(job.size, cut.rows or size, job.accumulate)
+    )
+    scaling = Scaling(used, setting("lr_scaling", "linear"), base)
+    per_update = dealer.batches_per_step * training.group
+    training.set_pace(scaling, per_update, -(-(dealer.steps or 0) // training.group))
+    if dealer.steps:
+        say_once(
+            f"--auto: each rank takes {dealer.steps:,} batch{'es' * (dealer.steps > 1)} in an epoch"
+        )
+    return dealer
 
 
-def load_model(original: Any, filepath: Any, *arguments: Any, **keywords: Any) -> Any:
-    with _as_on_the_first_rank(filepath) as path:
-        return original(path, *arguments, **keywords)
+def _is_global_batch(model: Any) -> bool:
+    """Under MirroredStrategy it is. Splitting it is only right for a loss that is a mean."""
+    is_plain = all(
+        getattr(type(model), name) is getattr(keras.Model, name)
+        for name in ("train_step", "compute_loss")
+    )
+    reductions = (getattr(each, "reduction", "mean") for each in tf.nest.flatten(model.loss))
+    return state.auto.batch_is_global and is_plain and not {"sum", "none", None} & set(reductions)
 
 
-@contextlib.contextmanager
-def _as_on_the_first_rank(path: Any) -> Iterator[Any]:
-    """Only rank 0 has saved it, perhaps a moment ago, and perhaps on a disk of its own."""
-    if state.loops or not isinstance(path, (str, os.PathLike)):
-        yield path
-        return
-    _join()
-    data = b""
-    if init().is_chief and os.path.isfile(path):
-        with open(path, "rb") as file:
-            data = file.read()
-    with contextlib.suppress(tf.errors.UnknownError):  # The others may have finished already.
-        data = collectives.broadcast_bytes(data)
-    if init().is_chief or not data:
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        copy = os.path.join(folder, os.path.basename(path))
-        with open(copy, "wb") as file:
-            file.write(data)
-        yield copy
+def _validation(
+    model: Any, data: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitStack
+) -> Validation:
+    job, limit = init(), arguments.validation_steps
+    size = arguments.validation_batch_size or job.batch_size or arguments.batch_size
+    source = _source(data, arguments, size, limit, True)
+    stack.callback(source.close)
+    turn = Turn(0, 1) if source.is_own_part() else Turn(job.rank, job.size)
+    source.prepare(turn)
+    return Validation(model, source, turn, limit and int(limit), seed)
+
+
+def _checkpoint(listed: Sequence[Any], batches_per_update: float) -> Optional[Checkpoint]:
+    for each in listed:
+        if isinstance(each, Checkpoint):
+            return each
+    backups = (each for each in listed if isinstance(each, keras.callbacks.BackupAndRestore))
+    return next((Backup(each, batches_per_update) for each in backups), None)
+
+
+def _path_of(callback: Any) -> str:
+    return str(getattr(callback, "filepath", None) or callback.filename)
+
+
+def _learn_disks(listed: Sequence[Any]) -> None:
+    """Between two batches the ranks do not meet, so they must know by then who saves."""
+    kinds = keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger
+    paths = [_path_of(each) for each in listed if isinstance(each, kinds)]
+    for path in ["any", *paths] if world.spans_hosts() else ():
+        disks.learn(path)
+
+
+def _writes(callback: Any) -> bool:
+    """Every rank runs ModelCheckpoint, since its saves happen once on each disk."""
+    if isinstance(callback, keras.callbacks.CSVLogger):
+        return disks.is_writer(_path_of(callback))
+    return isinstance(callback, keras.callbacks.ModelCheckpoint) or init().is_chief

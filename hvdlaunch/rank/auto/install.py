@@ -1,114 +1,153 @@
-"""`--auto`: make the library's calls on behalf of a script that was written for one GPU.
-
-This part only lies in wait. `auto_fit` does the work, and is loaded when it is first needed.
-"""
+"""Put `--auto` in place. Until the script imports TensorFlow, this needs only Python itself."""
 
 import functools
 import importlib
 import os
 import sys
-import zlib
 from typing import Any
 
 from hvdlaunch.errors import HostError
+from hvdlaunch.rank.auto import compat, files, lockstep, recording, saving, world
 from hvdlaunch.rank.hook import watchdog
-from hvdlaunch.rank.hook.imports import after_import, replace_everywhere
-from hvdlaunch.rank.hook.settings import given, setting
+from hvdlaunch.rank.hook.imports import after_import, hide_from_autograph
+from hvdlaunch.rank.hook.printing import say, warn_once
+from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.state import state
 
-_WARNINGS = 5
-_METHODS = {
-    "fit": "fit",
-    "load_weights": "load_weights",
-    **dict.fromkeys(("save", "save_weights", "export"), "save"),
-}
+_STARTED = "HVDLAUNCH_AUTO_STARTED"
+_MIRRORING = ("MirroredStrategy", "CollectiveAllReduceStrategy", "MultiWorkerMirroredStrategy")
+_CUSTOM_LOOP = (
+    "leave out --auto, and change these lines:\n"
+    "    import hvdlaunch.keras as hl                # at the top\n"
+    "    hl.init()                                   # before the model is made\n"
+    "    hl.distribute(model, optimizer)             # before the loop\n"
+    "    data = hl.shard((x, y), batch_size)         # or an unbatched dataset; loop over this"
+)
 
 
 def install() -> None:
-    after_import("tensorflow.python.eager.context", _keep_own_gpu)
-    after_import("tensorflow.python.distribute.distribute_lib", _refuse_strategies)
-    after_import("tensorflow", _prepare_tensorflow)
+    """This runs before the script's first line. A child runs it when it imports TensorFlow."""
+    if state.auto.pid:
+        return
+    state.auto.pid = os.getpid()
+    is_child = _STARTED in os.environ
+    os.environ[_STARTED] = "1"
+    world.install()
+    recording.install()
+    after_import(
+        compat.CONTEXT, lambda module: compat.before_finding_devices(module, _keep_own_gpu)
+    )
+    after_import(compat.STRATEGIES, _replace_strategies)
+    after_import("tensorflow", lambda tf: _track(tf.random.Generator, state.auto.generators))
+    after_import("horovod.tensorflow.mpi_ops", lockstep.watch_collectives)
+    after_import("horovod.common.basics", _watch_joining)
     for package in ("keras", "tf_keras"):
         after_import(package, _intercept)
-    if setting("rank") == "1" and hasattr(sys, "addaudithook"):
-        sys.addaudithook(functools.partial(_notice_writing, os.getcwd() + os.sep, set()))
+    saving.install_for_tensorflow()
+    if setting("size") != "1":
+        files.install()
+        state.auto.meets = not is_child  # A child may run beside others, or on one rank only.
+        if state.auto.meets:
+            lockstep.report_phase()
 
 
-def _through(action: str, original: Any) -> Any:
+def _watch_joining(basics: Any) -> None:
+    original = basics.HorovodBasics.init
+
     @functools.wraps(original)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        module = importlib.import_module("hvdlaunch.rank.auto.fit")
-        return getattr(module, action)(original, *arguments, **keywords)
+    def init(*arguments: Any, **keywords: Any) -> Any:
+        state.auto.meets = setting("size") != "1"
+        lockstep.enter_collective()
+        return original(*arguments, **keywords)
 
-    return call
+    basics.HorovodBasics.init = init
+
+
+def _track(kind: Any, instances: Any) -> None:
+    original = kind.__init__
+
+    @functools.wraps(original)
+    def init(instance: Any, *arguments: Any, **keywords: Any) -> None:
+        original(instance, *arguments, **keywords)
+        instances[next(state.auto.serials)] = instance
+
+    kind.__init__ = init
 
 
 def _intercept(keras: Any) -> None:
-    for name, action in _METHODS.items():
-        if hasattr(keras.Model, name):
-            setattr(keras.Model, name, _through(action, getattr(keras.Model, name)))
-    for name, action in (("save_model", "save"), ("load_model", "load_model")):
-        original = getattr(keras.models, name)
-        replace_everywhere(keras.__name__, original, _through(action, original))
+    saving.install_for_keras(keras)
+    _track(keras.metrics.Metric, state.auto.metrics)
+    if hasattr(keras, "Variable"):
+        _track(keras.random.SeedGenerator, state.auto.generators)
+    original = keras.Model.fit
 
+    @functools.wraps(original)
+    def fit(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        state.keras = state.keras or keras
+        module = importlib.import_module("hvdlaunch.rank.auto.fit")
+        return module.fit(original, model, *arguments, **keywords)
 
-def _prepare_tensorflow(tf: Any) -> None:
-    """A dataset that is shuffled without a seed must come in one order, to be dealt out."""
-    own = zlib.crc32(setting("run_id").encode()) // 2
-    seed = setting("seed", 0, int) if "seed" in given() else own
-    if hasattr(tf.random, "set_seed"):
-        tf.random.set_seed(seed)
-    if "seed" in given():
-        for module in ("random", "numpy.random"):
-            importlib.import_module(module).seed(seed)
-    replace_everywhere(
-        "tensorflow._api", tf.saved_model.save, _through("save", tf.saved_model.save)
+    keras.Model.fit = fit
+    base, method = (
+        keras.optimizers.Optimizer,
+        "apply" if hasattr(keras, "Variable") else "apply_gradients",
     )
+    for kind in (base, *(each for each in base.__subclasses__() if "LossScale" in each.__name__)):
+        setattr(kind, method, _watch_updates(getattr(kind, method)))
 
 
-def _keep_own_gpu(module: Any) -> None:
+def _watch_updates(original: Any) -> Any:
+    @hide_from_autograph
+    @functools.wraps(original)
+    def apply(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        if state.applying:
+            return original(optimizer, *arguments, **keywords)
+        if state.auto.training:
+            return state.auto.training.apply(original, optimizer, *arguments, **keywords)
+        _object_to_own_loop()
+        if not state.auto.fits:
+            return original(optimizer, *arguments, **keywords)
+        with importlib.import_module("hvdlaunch.rank.auto.rate").outside_fit(optimizer):
+            return original(optimizer, *arguments, **keywords)
+
+    return apply
+
+
+def _object_to_own_loop() -> None:
+    """All ranks compute the same there. That is right but no faster, unless their data differ."""
+    if setting("size") == "1" or state.auto.in_operation:  # Saving a model traces its functions.
+        return
+    problem = "the script trains outside fit(), where --auto cannot share out the data"
+    if not state.auto.fits or setting("manifests"):
+        watchdog.stop(HostError(problem, _CUSTOM_LOOP))
+    # Stopping now would lose what fit() has trained.
+    warn_once(f"{problem}, so that part runs at the speed of one GPU\n  fix: {_CUSTOM_LOOP}")
+
+
+def _keep_own_gpu() -> None:
     """Many scripts choose GPU 0 for themselves, which would put all ranks on it."""
-    original = module.Context._initialize_physical_devices  # noqa: SLF001
-
-    @functools.wraps(original)
-    def initialize(*arguments: Any, **keywords: Any) -> Any:
-        own, asked = setting("gpu"), os.environ.get("CUDA_VISIBLE_DEVICES")
-        if own and asked not in (own, "", "-1"):
-            os.environ["CUDA_VISIBLE_DEVICES"] = own
-            if setting("rank") == "0":
-                words = "each rank keeps its own GPU, whatever the script's CUDA_VISIBLE_DEVICES"
-                print("hvdlaunch: --auto: " + words, file=sys.stderr)
-        return original(*arguments, **keywords)
-
-    module.Context._initialize_physical_devices = initialize  # noqa: SLF001
+    own, asked = setting("gpu"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if own and asked not in (own, "", "-1"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = own
+        say("--auto: each rank keeps its own GPU, whatever the script's CUDA_VISIBLE_DEVICES")
 
 
-def _refuse_strategies(module: Any) -> None:
-    original = module.StrategyBase.__init__
+def _replace_strategies(module: Any) -> None:
+    """A rank has one device, so the default strategy can stand in for those that use GPUs."""
 
-    @functools.wraps(original)
-    def init(strategy: Any, *arguments: Any, **keywords: Any) -> None:
-        name = type(strategy).__name__
-        if not name.startswith("_Default"):
+    def new(kind: Any, *arguments: Any, **keywords: Any) -> Any:
+        names = [each.__name__ for each in kind.__mro__]
+        if names[0].startswith("_Default"):
+            return object.__new__(kind)
+        if any(name.startswith(_MIRRORING) for name in names):
+            state.auto.batch_is_global = True
+        elif not names[0].startswith("OneDeviceStrategy"):
             watchdog.stop(
                 HostError(
-                    f"--auto cannot distribute a script that uses {name}",
+                    f"--auto cannot distribute a script that uses {names[0]}",
                     "replace it with `strategy = tf.distribute.get_strategy()`, which does nothing",
                 )
             )
-        original(strategy, *arguments, **keywords)
+        return sys.modules["tensorflow"].distribute.get_strategy()
 
-    module.StrategyBase.__init__ = init
-
-
-def _notice_writing(folder: str, seen: Any, event: str, arguments: Any) -> None:
-    """What the script writes by itself cannot be left to one rank, as it may read it again."""
-    if event == "open" and isinstance(arguments[0], str) and arguments[2] & os.O_ACCMODE:
-        path = os.path.abspath(arguments[0])
-        new = path not in seen and len(seen) < _WARNINGS
-        if new and path.startswith(folder) and "__pycache__" not in path:
-            seen.add(path)
-            print(
-                f"warning: every rank writes {path[len(folder) :]}\n  fix: put that under "
-                '`if os.environ.get("HVDLAUNCH_RANK", "0") == "0":`',
-                file=sys.stderr,
-            )
+    module.StrategyBase.__new__ = staticmethod(new)

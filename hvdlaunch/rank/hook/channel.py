@@ -9,22 +9,23 @@ from hvdlaunch.errors import LaunchError
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.reports import FromRank, KnownError, Raised, Report
+from hvdlaunch.shared.protocol.orders import Met
+from hvdlaunch.shared.protocol.reports import FromRank, KnownError, Meet, Raised, Report
 
 
-def _socket() -> Optional[socket.socket]:
-    pid = os.getpid()
-    if pid not in state.sockets:
-        state.sockets[pid] = None
+def _socket(purpose: str = "reports") -> Optional[socket.socket]:
+    key = os.getpid(), purpose
+    if key not in state.sockets:
+        state.sockets[key] = None
         if setting("socket"):
             connection = socket.socket(socket.AF_UNIX)
             connection.settimeout(None)
             try:
                 connection.connect(setting("socket"))
-                state.sockets[pid] = connection
+                state.sockets[key] = connection
             except OSError:
                 connection.close()
-    return state.sockets[pid]
+    return state.sockets[key]
 
 
 def has_reported(kind: Type[Report]) -> bool:
@@ -37,6 +38,18 @@ def report(what: Report) -> None:
         connection = _socket()
         if connection:
             connection.sendall(wire.encode(FromRank(setting("rank", 0, int), os.getpid(), what)))
+
+
+def ask(meet: Meet) -> Optional[Met]:
+    """Wait for the answer. Return None if the agent is gone."""
+    connection, decoder = _socket("meetings"), wire.Decoder()
+    with contextlib.suppress(OSError):
+        if connection:
+            connection.sendall(wire.encode(FromRank(setting("rank", 0, int), os.getpid(), meet)))
+            for data in iter(lambda: connection.recv(1 << 16), b""):
+                for answer in decoder.feed(data):
+                    return answer if isinstance(answer, Met) else None
+    return None
 
 
 def report_error(error: LaunchError, text: str) -> None:

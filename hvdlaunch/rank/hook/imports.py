@@ -1,17 +1,20 @@
 """Act on a module right after the script imports it, without importing it ourselves."""
 
+import contextlib
 import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, ContextManager, Dict, List, Optional, TypeVar
 
 Action = Callable[[Any], None]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Finder:
     def __init__(self) -> None:
         self.actions: Dict[str, List[Action]] = {}
+        self.surroundings: Dict[str, Callable[[], ContextManager[None]]] = {}
         self._finding: List[str] = []
 
     def find_spec(
@@ -38,7 +41,8 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
+        with _finder.surroundings.get(module.__name__, contextlib.suppress)():
+            self._loader.exec_module(module)
         for action in self._actions:
             action(module)
 
@@ -55,6 +59,11 @@ def after_import(name: str, action: Action) -> None:
     _finder.actions.setdefault(name, []).append(action)
 
 
+def around_import(name: str, surrounding: Callable[[], ContextManager[None]]) -> None:
+    _finder.surroundings[name] = surrounding
+    after_import(name, lambda module: None)
+
+
 def replace_everywhere(package: str, old: Any, new: Any) -> None:
     """Replace `old` in all of a package's modules that have imported it, under any name."""
     for name, module in list(sys.modules.items()):
@@ -62,3 +71,9 @@ def replace_everywhere(package: str, old: Any, new: Any) -> None:
             for attribute, value in list(getattr(module, "__dict__", {}).items()):
                 if value is old:
                     setattr(module, attribute, new)
+
+
+def hide_from_autograph(wrapper: _Function) -> _Function:
+    """Keep AutoGraph from rewriting a wrapper of ours when a traced function calls it."""
+    vars(wrapper)["autograph_info__"] = None
+    return wrapper

@@ -10,6 +10,7 @@ from typing import Any, Callable, List, Tuple
 
 from hvdlaunch.errors import EXIT_DRAINED
 from hvdlaunch.rank.hook import channel
+from hvdlaunch.rank.hook.state import state
 from hvdlaunch.shared.protocol import reports
 
 _UNTIMED_UPDATES = 3  # They build the graph and tune the kernels.
@@ -42,6 +43,9 @@ def start(optimizer: Any, seconds: float) -> None:
 def _counter(optimizer: Any) -> Callable[[], int]:
     """Return a function that counts updates. Under TensorFlow 1, each run of a session is one."""
     tf = sys.modules["tensorflow"]
+    updates = state.auto.updates  # Under --auto, `iterations` counts the script's batches.
+    if updates is not None:
+        return lambda: int(updates.numpy())
     with tf.init_scope():
         if tf.executing_eagerly() and hasattr(optimizer, "iterations"):
             return lambda: int(optimizer.iterations.numpy())

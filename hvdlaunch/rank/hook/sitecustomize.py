@@ -1,7 +1,8 @@
 """Python runs this at the start of every process of a rank, from the bundle on its PYTHONPATH.
 
 It must cost nothing and change nothing in a process that does not train, so it only leaves a
-finder that wakes the hook when TensorFlow, Keras or Horovod is first imported.
+finder that wakes the hook when TensorFlow, Keras or Horovod is first imported. Only `--auto`
+starts at once.
 """
 
 import os
@@ -44,7 +45,19 @@ def _run_the_shadowed_one() -> None:
         sys.modules.setdefault(__name__, ours)
 
 
+def _begin_auto() -> None:
+    """A script may shuffle, or make its folders, before it imports TensorFlow."""
+    if "--multiprocessing-fork" in getattr(sys, "argv", ()):
+        del os.environ["HVDLAUNCH_AUTO"]  # Workers must not all draw the same random numbers.
+    elif "HVDLAUNCH_AUTO_STARTED" not in os.environ:
+        import importlib
+
+        importlib.import_module("hvdlaunch.rank.auto.install").install()
+
+
 if __name__ == "sitecustomize":
     if "HVDLAUNCH_SOCKET" in os.environ:
         sys.meta_path.insert(0, _Tripwire())  # type: ignore[arg-type]
     _run_the_shadowed_one()
+    if os.environ.get("HVDLAUNCH_AUTO") and "HVDLAUNCH_SOCKET" in os.environ:
+        _begin_auto()

@@ -13,7 +13,7 @@ from typing import Any, Iterator, Optional
 
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.rank.hook import channel, meter, watchdog
-from hvdlaunch.rank.hook.imports import after_import
+from hvdlaunch.rank.hook.imports import after_import, hide_from_autograph
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.shared.protocol import reports
 from hvdlaunch.shared.protocol.wire import HOROVOD_THREAD, STACK_SIGNAL_OFFSET
@@ -132,6 +132,7 @@ def _report_training(owner: str, method: str, module: Any) -> None:
     original = getattr(optimizers, method)
     reported = False
 
+    @hide_from_autograph
     @functools.wraps(original)
     def apply(optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
         nonlocal reported
@@ -142,8 +143,6 @@ def _report_training(owner: str, method: str, module: Any) -> None:
                 meter.start(optimizer, setting("bench", kind=float))
         return original(optimizer, *arguments, **keywords)
 
-    # AutoGraph would try to rewrite the wrapper into a graph.
-    apply.autograph_info__ = None  # type: ignore[attr-defined]
     setattr(optimizers, method, apply)
 
 

@@ -1,17 +1,56 @@
 """Everything that a rank remembers from one call to the next."""
 
 import collections
+import itertools
 import socket
 import threading
-from typing import Any, Counter, Dict, Optional, Set
+import weakref
+from typing import Any, Counter, Dict, List, Optional, Set, Tuple
+
+
+class AutoState:
+    """What `--auto` remembers. It refers to the script's objects only weakly, or during a step."""
+
+    def __init__(self) -> None:
+        self.pid = 0
+        """The process in which it was installed, as opposed to those forked from that."""
+        self.fits = self.passes = 0
+        self.has_trained = False
+        self.batch_is_global = False
+        """The script has made a MirroredStrategy."""
+        self.training: Any = None
+        """The `AutoTraining` whose step is being traced or run eagerly."""
+        self.controls: Any = None
+        self.updates: Any = None
+        """The variable that counts the updates of the optimizer that was last used."""
+        self.worker_data: Any = None
+
+        self.entropy: Any = None
+        self.bit_generators: List[Any] = []
+        self.world: Any = None
+        """The shared state of the random generators, while the rank draws from its own."""
+        self.serials = itertools.count()
+        self.generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.metrics: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+        self.meets = self.in_batches = self.in_operation = False
+        self.phase = 0
+        self.mounts: List[str] = []
+        self.disks: Dict[str, int] = {}
+        """For each mount point, the lowest rank that shares it with this one."""
+        self.written: Set[str] = set()
+        self.paths_asked: Dict[str, Set[str]] = {}
 
 
 class RankState:
     def __init__(self) -> None:
+        self.auto = AutoState()
+        self.keras: Any = None
+        """The Keras package of the script's model, if that is known. It may not be tf.keras."""
         self.job: Any = None
         """The `Job`, once Horovod has been started."""
-        self.sockets: Dict[int, Optional[socket.socket]] = {}
-        """The connection to the agent, by pid, because a forked child must not share one."""
+        self.sockets: Dict[Tuple[int, str], Optional[socket.socket]] = {}
+        """Connections to the agent, by pid and purpose. A forked child must not share one."""
         self.sending = threading.RLock()
         self.reported: Set[type] = set()
         self.loops = 0
@@ -24,8 +63,10 @@ class RankState:
         """An optimizer is reducing, so one inside it gets gradients that are reduced already."""
         self.reduced_by_a_tape: Set[int] = set()
         """The ids of the tf.Variables whose gradients a DistributedGradientTape has reduced."""
-        self.latest_shard: Any = None
-        """The last `Shard` that was iterated for training."""
+        self.latest_shard: Any = lambda: None
+        """A weak reference to the last `Shard` that was iterated for training."""
+        self.latest_shard_steps = 0
+        self.said: Set[str] = set()
 
 
 state = RankState()

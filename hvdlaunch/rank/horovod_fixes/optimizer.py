@@ -106,7 +106,7 @@ def _distribute(optimizer: Any, exchange: _HorovodExchange) -> Any:
     def register_local_var(variable: Any) -> None:
         exchange.local.add(id(raw(variable)))
 
-    Reducer(optimizer, exchange.passes, exchange, after_pass=count_the_pass)
+    Reducer(optimizer, exchange.passes, exchange, after_pass=count_the_pass).install()
     vars(optimizer).update(_horovod=exchange, register_local_var=register_local_var)
     return optimizer
 

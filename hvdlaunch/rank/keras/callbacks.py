@@ -2,20 +2,21 @@
 
 import contextlib
 import numbers
-from typing import Any, Dict, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
+from hvdlaunch.rank.keras.compat import keras
 from hvdlaunch.rank.keras.learning_rate import Rate
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import ScriptError
 
-kinds = tf.keras.callbacks
+kinds = keras.callbacks
 _WRITERS = (
     kinds.ModelCheckpoint,
     kinds.TensorBoard,
@@ -32,8 +33,14 @@ def flattened(callbacks: Any) -> List[Any]:
     return list(tf.nest.flatten(found)) if found else []
 
 
-def for_this_rank(model: Any, callbacks: Sequence[Any], verbose: Any, **params: Any) -> Any:
-    """A CallbackList in which only the first rank prints and writes."""
+def for_this_rank(
+    model: Any,
+    callbacks: Sequence[Any],
+    verbose: Any,
+    writes: Callable[[Any], bool] = lambda callback: init().is_chief,
+    **params: Any,
+) -> Any:
+    """Return a CallbackList in which only the first rank prints. `writes` chooses who writes."""
     chief = init().is_chief and not setting("bench")
     kept = []
     for callback in callbacks:
@@ -44,7 +51,8 @@ def for_this_rank(model: Any, callbacks: Sequence[Any], verbose: Any, **params: 
             )
         if not chief and isinstance(callback, (*_STATEFUL, kinds.LearningRateScheduler)):
             callback.verbose = 0
-        if not isinstance(callback, Checkpoint) and (chief or not isinstance(callback, _WRITERS)):
+        is_left_out = isinstance(callback, _WRITERS) and (setting("bench") or not writes(callback))
+        if not (is_left_out or isinstance(callback, Checkpoint)):
             kept.append(callback)
     verbose = (1 if verbose == "auto" else verbose) if chief else 0
     return kinds.CallbackList(

@@ -6,12 +6,11 @@ import socket
 import time
 from typing import List, Optional, Union
 
-import tensorflow as tf
-
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.printing import warn
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras.compat import keras
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.training import checkpoint_files as files
@@ -20,7 +19,7 @@ from hvdlaunch.rank.training.errors import JobError, ScriptError
 from hvdlaunch.shared.protocol import reports
 
 
-class Checkpoint(tf.keras.callbacks.Callback):  # type: ignore[misc]
+class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
     """Save training into `directory`, and resume from it.
 
     It saves after each epoch, after `every` updates if that is given, at least every `minutes`,

@@ -3,15 +3,17 @@
 It imports nothing of Horovod, so it can be used while Horovod is being imported.
 """
 
+import contextlib
 import functools
 import inspect
-from typing import Any, Callable, List, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, List, NamedTuple, Sequence
 
 import tensorflow as tf
 
 from hvdlaunch.errors import HostError
+from hvdlaunch.rank.hook.state import state
 
-keras = tf.keras
+keras = state.keras or tf.keras
 KERAS_3 = hasattr(keras, "Variable")
 APPLY = "apply" if KERAS_3 else "apply_gradients"
 """The method of an optimizer through which every update passes."""
@@ -25,6 +27,8 @@ class Private(NamedTuple):
 
 LIBRARY = (
     Private("optimizers.SGD", "_learning_rate"),
+    Private("optimizers.SGD", "_iterations"),
+    Private("optimizers.SGD", "_current_learning_rate", (2,)),
     Private("optimizers.SGD", "_var_key"),
     Private("optimizers.SGD", "_trainable_variables", (3,)),
     Private("optimizers.SGD", "_trainable_variables_indices", (3,)),
@@ -121,6 +125,37 @@ def set_schedule(optimizer: Any, schedule: Any) -> None:
 def iterations(optimizer: Any) -> Any:
     """Return the variable that counts the calls to the optimizer."""
     return innermost(optimizer)._iterations
+
+
+@contextlib.contextmanager
+def standing_in(optimizer: Any, rate: Any, counter: Any) -> Iterator[None]:
+    """Have the optimizer use these variables in place of its rate and its count of iterations."""
+    own = {name: vars(optimizer)[name] for name in ("_learning_rate", "_iterations")}
+    vars(optimizer).update(_learning_rate=rate, _iterations=counter)
+    try:
+        yield
+    finally:
+        vars(optimizer).update(own)
+
+
+def show_scheduled_rate(optimizer: Any, rate: Any) -> None:
+    """Keras 2 keeps the last value of a schedule in a variable, for the script to read."""
+    shown = None if KERAS_3 else getattr(optimizer, "_current_learning_rate", None)
+    if shown is not None:
+        shown.assign(tf.cast(rate, shown.dtype))
+
+
+@contextlib.contextmanager
+def showing_graph(model: Any, function: Any) -> Iterator[None]:
+    """Keras 2's TensorBoard draws this function. If it stayed, it would be saved too."""
+    if KERAS_3 or model.run_eagerly:
+        yield
+        return
+    before, vars(model)["train_tf_function"] = model.train_tf_function, function
+    try:
+        yield
+    finally:
+        vars(model)["train_tf_function"] = before
 
 
 def is_built(optimizer: Any) -> bool:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat
-from hvdlaunch.rank.keras.compat import APPLY, KERAS_3, innermost, raw
+from hvdlaunch.rank.keras.compat import APPLY, KERAS_3, innermost, keras, raw
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.exchange import Exchange
 
@@ -72,15 +72,22 @@ class Reducer:
         self._before_first = before_first
         self._after_update = after_update
         self._groups: Dict[Tuple[int, ...], _Group] = {}
-        self._original = getattr(optimizer, APPLY)
-        hook = self._apply if KERAS_3 else self._apply_gradients
-        object.__setattr__(optimizer, APPLY, tf.autograph.experimental.do_not_convert(hook))
+        self.original = getattr(optimizer, APPLY)
+        self.apply = self._apply if KERAS_3 else self._apply_gradients
+
+    def install(self) -> None:
+        hook = tf.autograph.experimental.do_not_convert(self.apply)
+        object.__setattr__(self._optimizer, APPLY, hook)
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self._groups)
 
     def _apply(
         self, grads: Sequence[Any], trainable_variables: Optional[Sequence[Any]] = None
     ) -> None:
         if trainable_variables is None and not self._optimizer.built:
-            self._original(grads)  # which explains what is wrong
+            self.original(grads)  # which explains what is wrong
         weights = (
             compat.built_for(self._optimizer)
             if trainable_variables is None
@@ -105,14 +112,17 @@ class Reducer:
 
     def _hand_over(self, gradients: List[Any], weights: List[Any]) -> None:
         if KERAS_3:
-            self._original(gradients, weights)
+            self.original(gradients, weights)
         else:
-            self._original(list(zip(gradients, weights)))
+            self.original(list(zip(gradients, weights)))
 
     def _take(self, gradients: List[Any], weights: List[Any]) -> None:
         group = self._group(gradients, weights)
         missing = [gradient is None for gradient in gradients]
-        group.present.assign_add([float(not absent) for absent in missing])
+        group.present.assign_add(
+            tf.constant([float(not absent) for absent in missing]) * self._presence()
+        )
+        gradients = self._weighted(gradients)
         if self._accumulate == 1:
             filled = map(group.conform, gradients, map(raw, weights), group.sparse)
             self._update(group, list(filled), weights, missing)
@@ -130,10 +140,27 @@ class Reducer:
             for total in group.sums:
                 total.assign(tf.zeros_like(total))
 
-        _cond(group.steps.assign_add(1) % self._accumulate == 0, update, self._after_pass)
+        _cond(self._is_due(group), update, self._after_pass)
+
+    # `--auto` overrides the next five, since its updates differ in their rows and their steps.
+
+    def _key(self, weights: Sequence[Any]) -> Tuple[int, ...]:
+        return tuple(map(id, weights))
+
+    def _weighted(self, gradients: List[Any]) -> List[Any]:
+        return gradients
+
+    def _presence(self) -> Any:
+        return 1.0
+
+    def _is_due(self, group: _Group) -> Any:
+        return group.steps.assign_add(1) % self._accumulate == 0
+
+    def _apply_reduced(self, gradients: List[Any], weights: List[Any]) -> None:
+        self._hand_over(gradients, weights)
 
     def _group(self, gradients: Sequence[Any], weights: Sequence[Any]) -> _Group:
-        key = tuple(map(id, weights))
+        key = self._key(weights)
         if key not in self._groups:
             with tf.init_scope():
                 build(self._optimizer, weights)
@@ -165,7 +192,7 @@ class Reducer:
         with tf.control_dependencies([share, *needed]):
             group.present.assign(tf.zeros_like(share))
 
-        apply = functools.partial(self._hand_over, weights=weights)
+        apply = functools.partial(self._apply_reduced, weights=weights)
         if any(missing) and not all(missing):
             # What all ranks lack stays missing, as in one process. If they differ, all use zeros.
             alike = tf.reduce_all((share == 0) | (share > 1 - 1e-6))
@@ -183,7 +210,7 @@ class Reducer:
 def build(optimizer: Any, weights: Sequence[Any]) -> None:
     """Create the optimizer's state, which Keras leaves until the first update."""
     if KERAS_3 and not optimizer.built:
-        with tf.keras.name_scope(optimizer.name):
+        with keras.name_scope(optimizer.name):
             optimizer.build(list(weights))
     elif not KERAS_3:
         inner = innermost(optimizer)

@@ -40,7 +40,11 @@ class Checksum:
                 for each in wide
             ]
 
-        self._sums = tf.function(lambda: tf.stack(sums()), autograph=False)
+        self._sums: Any = (
+            tf.function(lambda: tf.stack(sums()), autograph=False).get_concrete_function()
+            if weights
+            else None
+        )
 
     def compare(self, step: int) -> bool:
         """Raise if ranks have drifted apart. Returns whether all weights are finite."""

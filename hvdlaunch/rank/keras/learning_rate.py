@@ -11,15 +11,15 @@ from typing import Any, Callable, Dict, Iterator, Optional
 import numpy as np
 import tensorflow as tf
 
-from hvdlaunch.rank.hook.printing import say, warn
+from hvdlaunch.rank.hook.printing import say, say_once, warn_once
 from hvdlaunch.rank.hook.settings import given, setting
 from hvdlaunch.rank.keras import compat
-from hvdlaunch.rank.keras.compat import innermost, raw
+from hvdlaunch.rank.keras.compat import innermost, keras, raw
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.shared.rates import SCALINGS, Batch, Scaling, refuse_scaling_twice
 
-Schedule = tf.keras.optimizers.schedules.LearningRateSchedule
+Schedule = keras.optimizers.schedules.LearningRateSchedule
 _LARGE_FACTOR = 8
 _ADAPTIVE = ("adam", "rmsprop", "adagrad", "adafactor", "lamb", "lion")
 
@@ -30,11 +30,6 @@ class _Scaled(Schedule):  # type: ignore[misc,valid-type]
     def __init__(self, schedule: Any, gain: Any) -> None:
         self._schedule = schedule
         self._gain = gain
-        # Under --auto it was written for one GPU's steps, and must end where it did.
-        job = init()
-        self._batches_per_update = (
-            job.size * job.accumulate if setting("auto") and not job.data else 1
-        )
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -44,9 +39,7 @@ class _Scaled(Schedule):  # type: ignore[misc,valid-type]
         return getattr(object.__getattribute__(self, "_schedule"), name)
 
     def __call__(self, step: Any) -> Any:
-        rate = tf.convert_to_tensor(
-            self._schedule(step * self._batches_per_update), dtype_hint=tf.float32
-        )
+        rate = tf.convert_to_tensor(self._schedule(step), dtype_hint=tf.float32)
         return rate * tf.cast(self._gain, rate.dtype)
 
     def get_config(self) -> Any:
@@ -61,10 +54,10 @@ def peak(schedule: Callable[[Any], Any]) -> float:
         rates = [float(schedule(tf.constant(step))) for step in steps]
         best = int(np.argmax(np.nan_to_num(rates, nan=0.0, posinf=0.0)))
         low, high = steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]
-    return _tidy(rates[best])
+    return tidy(rates[best])
 
 
-def _tidy(rate: Any) -> float:
+def tidy(rate: Any) -> float:
     """The decimal that a float32 was written as."""
     return float(str(np.float32(rate)))
 
@@ -116,7 +109,7 @@ class Rate:
             )
         else:
             self._variable = raw(written)
-            own = _tidy(self._variable.numpy())
+            own = tidy(self._variable.numpy())
         if not own > 0:
             raise ScriptError(
                 "the optimizer's learning rate is 0", "give it the rate that suits one GPU"
@@ -127,8 +120,8 @@ class Rate:
     def current(self) -> float:
         """The rate of the next update."""
         if self._variable is not None:
-            return _tidy(self._variable.numpy())
-        return _tidy(compat.written_rate(self._optimizer)(self._optimizer.iterations))
+            return tidy(self._variable.numpy())
+        return tidy(compat.written_rate(self._optimizer)(self._optimizer.iterations))
 
     @property
     def multiplier(self) -> float:
@@ -220,24 +213,24 @@ class Rate:
         self._derive()
 
     def announce(self) -> None:
-        """Say the arithmetic, unless the launcher has, and what is risky about it."""
-        job, scaled = init(), self.base * self.scaling.factor
-        if scaled == self._announced:
-            return
-        self._announced = scaled
-        warmup_told = self.warmup_epochs == setting("warmup_epochs", 0.0, float)
-        if not (job.lr and math.isclose(scaled, job.lr) and warmup_told):
-            if not job.batch_size:
-                say(self.scaling.batch.describe())
-            say(self.scaling.describe(self.base, self.warmup_epochs))
-        name, factor = type(self._optimizer).__name__, self.scaling.factor
-        if (
-            self.scaling.rule == "linear"
-            and factor > 1
-            and any(kin in name.lower() for kin in _ADAPTIVE)
-        ):
-            warn(f"linear scaling is often too much for {name}\n  fix: use --lr-scaling sqrt")
-        if factor >= _LARGE_FACTOR and not self.warmup_epochs and self._variable is not None:
-            warn(
-                f"the rate starts at {factor:g} times its base\n  fix: add --warmup-epochs 2 or so"
-            )
+        scaled = self.base * self.scaling.factor
+        if scaled != self._announced:
+            self._announced = scaled
+            announce(self._optimizer, self.scaling, self.base, self.warmup_epochs)
+
+
+def announce(optimizer: Any, scaling: Scaling, base: float, warmup_epochs: float) -> None:
+    """Say the arithmetic, unless the launcher has, and what is risky about it."""
+    job, name, factor = init(), type(optimizer).__name__, scaling.factor
+    warmup_told = warmup_epochs == setting("warmup_epochs", 0.0, float)
+    if not (job.lr and math.isclose(base * factor, job.lr, rel_tol=1e-6) and warmup_told):
+        if not job.batch_size and scaling.batch.ranks == job.size:
+            say_once(scaling.batch.describe())
+        say(scaling.describe(base, warmup_epochs))
+    if scaling.rule == "linear" and factor > 1 and any(kin in name.lower() for kin in _ADAPTIVE):
+        warn_once(f"linear scaling is often too much for {name}\n  fix: use --lr-scaling sqrt")
+    is_constant = not callable(compat.written_rate(optimizer))
+    if factor >= _LARGE_FACTOR and not warmup_epochs and is_constant:
+        warn_once(
+            f"the rate starts at {factor:g} times its base\n  fix: add --warmup-epochs 2 or so"
+        )

@@ -14,11 +14,13 @@ import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.imports import replace_everywhere
+from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.keras import compat, fit
-from hvdlaunch.rank.keras.training import Choices, Training
+from hvdlaunch.rank.keras.compat import keras
+from hvdlaunch.rank.keras.training import Choices, Training, optimizers_of
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.sharding import Shard
-from hvdlaunch.rank.training.errors import ScriptError
+from hvdlaunch.rank.training.errors import JobError, ScriptError
 from hvdlaunch.shared.protocol import reports
 
 
@@ -43,14 +45,16 @@ def distribute(
     does not use `shard`.
     """
     init()
+    if setting("auto"):
+        raise JobError("the script calls hl.distribute itself", "leave out --auto")
     compat.require(compat.LIBRARY)
     if tf.distribute.has_strategy():
         raise ScriptError(
             "Horovod cannot run inside a tf.distribute strategy", "remove the strategy"
         )
-    if not isinstance(model, tf.keras.Model):
+    if not isinstance(model, keras.Model):
         raise ScriptError(f"hl.distribute needs a Keras model, not a {type(model).__name__}")
-    found = list(optimizers) or _optimizers_of(model)
+    found = list(optimizers) or optimizers_of(model)
     if not found:
         raise ScriptError(
             "the model has no optimizer",
@@ -72,16 +76,6 @@ def _adopt(training: Training, optimizers: List[Any]) -> None:
     training.adopt(optimizers)
 
 
-def _optimizers_of(model: Any) -> List[Any]:
-    """A GAN keeps its own beside the one that compile() made, which it then never uses."""
-    found = [
-        value
-        for name, value in sorted(vars(model).items(), key=lambda item: item[0] == "optimizer")
-        if name == "optimizer" or isinstance(value, tf.keras.optimizers.Optimizer)
-    ]
-    return list({id(each): each for each in found if each is not None}.values())
-
-
 @functools.lru_cache(maxsize=None)
 def _intercept() -> None:
     _replace("fit", lambda training, original, *a, **k: fit.fit(training, *a, **k))
@@ -90,14 +84,14 @@ def _intercept() -> None:
     _replace("load_weights", _unscaled)
     for name in ("save", "save_weights", "export"):
         _replace(name, _save)
-    original = tf.keras.models.save_model
-    for package in (tf.keras.Model.__module__.partition(".")[0], "__main__"):
-        replace_everywhere(package, original, saving(original))
+    original = keras.models.save_model
+    for package in (keras.Model.__module__.partition(".")[0], "__main__"):
+        replace_everywhere(package, original, _if_distributed(original, _save))
 
 
 def _replace(name: str, replacement: Callable[..., Any]) -> None:
     # Where it is defined, since Keras loads no optimizer for a class that overrides `compile`.
-    owner = next(kind for kind in tf.keras.Model.__mro__ if name in vars(kind))
+    owner = next(kind for kind in keras.Model.__mro__ if name in vars(kind))
     setattr(owner, name, _if_distributed(getattr(owner, name), replacement))
 
 
@@ -110,11 +104,6 @@ def _if_distributed(original: Any, replacement: Callable[..., Any]) -> Any:
         return replacement(training, functools.partial(original, model), *arguments, **keywords)
 
     return method
-
-
-def saving(original: Any) -> Any:
-    """Of a distributed model, this saves the base rate, and only on the first rank."""
-    return _if_distributed(original, _save)
 
 
 def _evaluate(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -132,17 +121,17 @@ def _evaluate(training: Training, original: Any, *arguments: Any, **keywords: An
 
 def _compile(training: Training, original: Any, *arguments: Any, **keywords: Any) -> None:
     original(*arguments, **keywords)
-    _adopt(training, _optimizers_of(training.model))
+    _adopt(training, optimizers_of(training.model))
 
 
 def _save(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:
     if not init().is_chief:
         return None
-    report_saving(*arguments[:1], keywords.get("filepath"))
+    _report_saving(*arguments[:1], keywords.get("filepath"))
     return _unscaled(training, original, *arguments, **keywords)
 
 
-def report_saving(*candidates: Any) -> None:
+def _report_saving(*candidates: Any) -> None:
     """So that `fetch` knows of it. The first argument that is a path is taken for the file."""
     for path in [each for each in candidates if isinstance(each, (str, os.PathLike))][:1]:
         channel.report(reports.Saved(path=os.path.abspath(path)))

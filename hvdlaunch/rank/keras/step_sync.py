@@ -5,6 +5,7 @@ from typing import Any, Dict, Sequence
 
 import tensorflow as tf
 
+from hvdlaunch.rank.hook.imports import hide_from_autograph
 from hvdlaunch.rank.keras import variables
 from hvdlaunch.rank.keras.compat import raw
 from hvdlaunch.rank.tensorflow import collectives
@@ -15,6 +16,7 @@ _DRAWS_PER_BATCH = 1 << 10  # how often one layer may draw from its generator in
 _BATCHES_PER_KEY = 1 << 20
 
 
+@hide_from_autograph
 def scalars(logs: Dict[str, Any]) -> Dict[str, Any]:
     found = {
         name: tf.convert_to_tensor(logs[name])
@@ -28,10 +30,16 @@ def scalars(logs: Dict[str, Any]) -> Dict[str, Any]:
     }
 
 
-def sync_step(requests: Any, logs: Dict[str, Any]) -> Any:
-    """Build the collective. `requests` is this rank's [drain, save]. Return what `read` takes."""
+@hide_from_autograph
+def sync_step(requests: Any, logs: Dict[str, Any], weight: Any = None) -> Any:
+    """Build the collective, and return what `read` takes.
+
+    `requests` is this rank's [drain, save], and any further numbers that are to be summed.
+    """
     job = init()
     values = {name: tf.cast(value, tf.float32) for name, value in scalars(logs).items()}
+    if weight is not None:
+        values = {name: tf.math.multiply_no_nan(value, weight) for name, value in values.items()}
     losses = [
         value
         for name, value in values.items()
@@ -48,13 +56,17 @@ def sync_step(requests: Any, logs: Dict[str, Any]) -> Any:
             return tf.concat([[tf.cast(tf.timestamp() - arrived, tf.float32)], result], 0)
 
 
-def read(result: Any, names: Sequence[str]) -> StepStatus:
+def read(result: Any, names: Sequence[str], further: int = 0) -> StepStatus:
     size = init().size
     waited, drain, save, *rest = result.numpy().tolist()
-    ranks = [rank for rank in range(size) if rest[rank] > 0]
-    return StepStatus(drain > 0, save > 0, ranks, dict(zip(names, rest[size:])), waited)
+    sums, blame, logs = rest[:further], rest[further : further + size], rest[further + size :]
+    ranks = [rank for rank in range(size) if blame[rank] > 0]
+    return StepStatus(
+        drain > 0, save > 0, ranks, dict(zip(names, logs)), waited, [each * size for each in sums]
+    )
 
 
+@hide_from_autograph
 def reseed(model: Any, batch: Any) -> None:
     """Make dropout depend on the seed, the rank and the batch's number alone."""
     job = init()
@@ -64,3 +76,11 @@ def reseed(model: Any, batch: Any) -> None:
         state.assign(
             tf.cast(tf.stack([key, batch % _BATCHES_PER_KEY * _DRAWS_PER_BATCH]), state.dtype)
         )
+
+
+@hide_from_autograph
+def set_counters(model: Any, batch: Any) -> None:
+    """Keep each generator's key, and move it to this batch's draws."""
+    counter = batch % _BATCHES_PER_KEY * _DRAWS_PER_BATCH
+    for state in map(raw, variables.seed_states(model)):
+        state.assign(tf.stack([state[0], tf.cast(counter, state.dtype)]))

@@ -1,14 +1,15 @@
 """A model that trains as one across all ranks: its optimizers, and the state that they share."""
 
-from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence
+import weakref
+from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.state import state
-from hvdlaunch.rank.keras import compat, guards, step_sync, variables
+from hvdlaunch.rank.keras import compat, guards, proof, step_sync, variables
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
-from hvdlaunch.rank.keras.compat import innermost
+from hvdlaunch.rank.keras.compat import innermost, keras
 from hvdlaunch.rank.keras.gradients import Reducer, build
 from hvdlaunch.rank.keras.learning_rate import Rate
 from hvdlaunch.rank.tensorflow import collectives
@@ -26,6 +27,33 @@ from hvdlaunch.shared.protocol import reports
 def rate_of(optimizer: Any) -> Any:
     """Return the optimizer's `Rate`, or None if it is not distributed."""
     return compat.attached(optimizer)
+
+
+def optimizers_of(model: Any) -> List[Any]:
+    """A GAN keeps its own beside the one that compile() made, which it then never uses."""
+    found = [
+        value
+        for name, value in sorted(vars(model).items(), key=lambda item: item[0] == "optimizer")
+        if name == "optimizer" or isinstance(value, keras.optimizers.Optimizer)
+    ]
+    return variables.distinct(each for each in found if each is not None)
+
+
+def accumulation_of(optimizer: Any) -> int:
+    """Return how many steps we must accumulate for it. Raise if it cannot be distributed."""
+    inner, planned = innermost(optimizer), init().accumulate
+    if not isinstance(inner, keras.optimizers.Optimizer):
+        raise ScriptError(
+            f"{type(inner).__module__}.{type(inner).__name__} cannot be distributed",
+            "use an optimizer from keras.optimizers, and not its legacy version",
+        )
+    own = getattr(inner, "gradient_accumulation_steps", None) or 1
+    if 1 < own != planned > 1:
+        raise JobError(
+            f"the optimizer accumulates {own} steps, but the plan has {planned}",
+            "remove gradient_accumulation_steps from the script, or make the two agree",
+        )
+    return 1 if own > 1 else planned
 
 
 class Choices(NamedTuple):
@@ -54,6 +82,8 @@ class Training:
         self._loop: Optional[Loop] = None
         self._checksum: Optional[guards.Checksum] = None
         self._sync: Any = None
+        self._shared_weights = 0
+        self._to_restore: Optional[Tuple[Snapshot, Optional[str]]] = None
 
     @property
     def rates(self) -> List[Rate]:
@@ -76,6 +106,9 @@ class Training:
         self._loop = self.loop_over(ShardFeed(data, self.group), checkpoint)
         with self._loop as loop:
             loop.resume()
+            proof.compare_vocabularies(self.model)
+            if not self.model.built:
+                self._catch_up_at_first_call()
             yield from loop.epochs(0, epochs)
 
     def check(self, loss: Any) -> None:
@@ -85,10 +118,44 @@ class Training:
         self._loop.loss = loss
 
     def loop_over(self, feed: ShardFeed, checkpoint: Optional[Checkpoint]) -> Loop:
-        self._checksum = self._sync = None  # Other weights may be trainable by now.
+        self.forget_graphs()
+        if not feed.is_own_part:
+            proof.refuse_stateful_layers(self.model)
         for rate in self.rates:
             rate.set_epoch((feed.steps or 0) // self.group, feed.batch_size)
         return Loop(self, feed, checkpoint)
+
+    def forget_graphs(self) -> None:
+        """Other weights may be trainable by now."""
+        self._checksum = self._sync = None
+
+    def _catch_up_at_first_call(self) -> None:
+        """The model gets its weights in the middle of the first step."""
+        kind, reference = type(self.model), weakref.ref(self)
+        original, own = kind.__call__, vars(kind).get("__call__")
+
+        def call(model: Any, *arguments: Any, **keywords: Any) -> Any:
+            result, training = original(model, *arguments, **keywords), reference()
+            if training is None or model is not training.model:
+                return result
+            if own:
+                kind.__call__ = own
+            else:
+                del kind.__call__
+            with tf.init_scope():
+                training.catch_up()
+            # A graph has computed nothing yet.
+            return original(model, *arguments, **keywords) if tf.executing_eagerly() else result
+
+        kind.__call__ = tf.autograph.experimental.do_not_convert(call)
+
+    def catch_up(self) -> None:
+        """Restore or share the weights that did not exist when the loop began."""
+        if self._to_restore:
+            (snapshot, path), self._to_restore = self._to_restore, None
+            self._restore(snapshot, path)
+        elif len(variables.weights(self.model)) != self._shared_weights:
+            self.synchronise()
 
     def announce(self) -> None:
         for rate in self.rates:
@@ -122,24 +189,13 @@ class Training:
         return guards.not_finite(what, step, rate.current, rate.scaling.batch.effective, kept)
 
     def adopt(self, optimizers: Sequence[Any]) -> None:
-        job = init()
         self.optimizers = list(optimizers)
         for optimizer in optimizers:
-            inner = innermost(optimizer)
-            if not isinstance(inner, tf.keras.optimizers.Optimizer):
-                raise ScriptError(
-                    f"{type(inner).__module__}.{type(inner).__name__} cannot be distributed",
-                    "use an optimizer from keras.optimizers, and not its legacy version",
-                )
-            own = getattr(inner, "gradient_accumulation_steps", None) or 1
-            if 1 < own != job.accumulate > 1:
-                raise JobError(
-                    f"the optimizer accumulates {own} steps, but the plan has {job.accumulate}",
-                    "remove gradient_accumulation_steps from the script, or make the two agree",
-                )
-            self.group = max(own, job.accumulate)
+            accumulate = accumulation_of(optimizer)
+            own = getattr(innermost(optimizer), "gradient_accumulation_steps", None)
+            self.group = own or accumulate
             if not rate_of(optimizer):
-                self._hook(optimizer, 1 if own > 1 else job.accumulate)
+                self._hook(optimizer, accumulate)
         channel.report(reports.Applied(options=["lr", "accumulate", "warmup_epochs"]))
         self.synchronise()
 
@@ -159,14 +215,16 @@ class Training:
         def before_first() -> None:
             """A loop of the script's own has told us nothing so far."""
             if not rate.knows_epoch:
-                steps = choices.steps_per_epoch or (Shard.latest and len(Shard.latest))
+                steps = choices.steps_per_epoch or state.latest_shard_steps
                 if not steps:
                     raise ScriptError(
                         "warm-up needs the length of an epoch",
                         "loop over hl.shard(...), or give hl.distribute steps_per_epoch",
                     )
                 rate.set_epoch(-(-steps // self.group), None)
-            if not state.loops:
+            if state.loops:
+                self.catch_up()
+            else:
                 self.synchronise()
                 rate.announce()
 
@@ -176,14 +234,20 @@ class Training:
             Exchange(choices.compression == "fp16"),
             before_first,
             rate.advance,
-        )
+        ).install()
 
     def _optimizer_variables(self) -> List[Any]:
         return [each for optimizer in self.optimizers for each in variables.of_optimizer(optimizer)]
 
     def synchronise(self) -> None:
         """Give every rank the first rank's weights and optimizer state."""
-        variables.broadcast(variables.weights(self.model), "model")
+        weights = variables.weights(self.model)
+        variables.broadcast(weights, "model")
+        self._shared_weights = len(weights)
+        for layer in compat.all_layers(self.model):
+            if isinstance(layer, keras.layers.Normalization) and layer.built:
+                with tf.init_scope():
+                    layer.finalize_state()  # It computes with a copy of its weights.
         state = self._optimizer_variables()
         # If only some ranks have built the optimizer, this runs again once all have.
         if len(set(collectives.gather(len(state)))) == 1:
@@ -224,6 +288,14 @@ class Training:
         )
 
     def restore(self, snapshot: Snapshot, path: Optional[str]) -> None:
+        self.step = snapshot.state["step"]
+        is_short = len(variables.weights(self.model)) < len(snapshot.arrays.get("model", []))
+        if is_short and not self.model.built and self._loop:
+            self._to_restore = snapshot, path
+        else:
+            self._restore(snapshot, path)
+
+    def _restore(self, snapshot: Snapshot, path: Optional[str]) -> None:
         job, arrays, weights = init(), snapshot.arrays, variables.weights(self.model)
         if variables.shapes(weights) == variables.shapes(arrays.get("model", [])):
             for optimizer, places in zip(self.optimizers, snapshot.state["optimized"]):
@@ -244,4 +316,4 @@ class Training:
             variables.write(own, [stacked[job.rank] for stacked in arrays.get("ranks", [])])
         for rate, stored in zip(self.rates, snapshot.state["rates"]):
             rate.restore(stored)
-        self.step = snapshot.state["step"]
+        self._shared_weights = len(weights)

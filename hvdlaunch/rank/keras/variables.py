@@ -1,6 +1,7 @@
 """Find, read and set a model's variables, alike on Keras 2 and Keras 3."""
 
-from typing import Any, Iterable, List, Sequence
+import contextlib
+from typing import Any, Iterable, Iterator, List, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -69,6 +70,14 @@ def write(variables: Sequence[Any], values: Sequence[Any]) -> None:
             dtype = variable.dtype.as_numpy_dtype
             # NumPy stores bfloat16 as bare bytes.
             variable.assign(value.view(dtype) if value.dtype.kind == "V" else value.astype(dtype))
+
+
+@contextlib.contextmanager
+def preserved(variables: Iterable[Any]) -> Iterator[None]:
+    kept = [(each, tf.identity(each)) for each in map(raw, variables)]
+    yield
+    for variable, value in kept:
+        variable.assign(value)
 
 
 def broadcast(variables: Sequence[Any], what: str) -> None:

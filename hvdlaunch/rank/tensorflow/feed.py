@@ -11,7 +11,7 @@ class ShardFeed:
         """`group` batches make one update, and `limit` caps the batches in an epoch."""
         self._shard, self._group, self._limit = shard, group, limit
         shard.check_for_training()
-        self.batch_size = shard.batch_size
+        self.batch_size, self.is_own_part = shard.batch_size, shard.is_own_part
         self.position = {"epoch": 0, "pass": shard.passes, "rows": 0}
         self.steps: Optional[int] = shard.steps(group, 0, limit)
         self.examples_per_step = shard.batch_size and shard.batch_size * init().size

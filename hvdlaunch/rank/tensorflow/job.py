@@ -68,7 +68,8 @@ def init(seed: Optional[int] = None) -> Job:
             accumulate=setting("accumulate", 1, int),
             lr=setting("lr", None, float),
         )
-        seed = job.seed if "seed" in given() else seed
+        if "seed" in given():  # Under --auto, everything was seeded before the script began.
+            seed = None if setting("auto") else job.seed
     elif "seed" in given():
         seed = None
     if seed is not None:

@@ -3,16 +3,17 @@
 import contextlib
 import itertools
 import os
+import weakref
 from typing import Any, Callable, Iterator, List, Optional, Union
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.printing import say, warn
-from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.tensorflow import collectives, sources
 from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.loaders import SAMPLED_ROWS, Loader
 from hvdlaunch.rank.tensorflow.sources import Turn
 from hvdlaunch.rank.training.errors import JobError, ScriptError
 from hvdlaunch.shared.manifests.rows import Manifest
@@ -24,14 +25,14 @@ Source = Union[sources.Arrays, sources.Stream]
 
 class _Latest:
     def __get__(self, *_: object) -> Any:
-        return state.latest_shard
+        return state.latest_shard()
 
 
 class Shard:
     """Pass it to `fit` or `evaluate`, or iterate over it for one epoch's batches."""
 
     latest = _Latest()
-    """The last shard that was iterated for training. A bare loop's warm-up needs its length."""
+    """The last shard that was iterated for training."""
 
     def __init__(
         self,
@@ -47,23 +48,27 @@ class Shard:
         self.batch_size = batch_size
         self.passes = 0
         """How many epochs have begun. It picks the next one's order."""
-        self._source, self._load, self._shuffle, self._evaluation = (
-            source,
-            load,
-            shuffle,
-            evaluation,
-        )
+        self._source, self._shuffle, self._evaluation = source, shuffle, evaluation
+        self._loader = None
+        if load and isinstance(source, sources.Arrays):
+            self._loader = Loader(
+                load, tf.data.Dataset.from_tensor_slices(source.spread(SAMPLED_ROWS))
+            )
+        elif load and isinstance(source, sources.Stream):
+            self._loader = Loader(load, source.dataset.take(SAMPLED_ROWS))
         self._seed = job.seed
         self._endless: Optional[Iterator[Any]] = None
-        copies = collectives.gather([source.rows, source.fingerprint, _launchers_shard(source)])
+        copies = collectives.gather([source.rows, source.fingerprint, is_launchers_shard(source)])
         self._lengths = [rows for rows, _, _ in copies]
-        self._local = _is_local(source, copies, batch_size is None) if sharded is None else sharded
-        if len(set(self._lengths)) > 1 and (not self._local or None in self._lengths):
+        self.is_own_part = (
+            _is_local(source, copies, batch_size is None) if sharded is None else sharded
+        )
+        if len(set(self._lengths)) > 1 and (not self.is_own_part or None in self._lengths):
             raise JobError(
                 f"the ranks' copies of the data have different lengths: {self._lengths}",
                 "give every host the same data, or pass sharded=True if each rank has its own",
             )
-        if self._local and job.data:
+        if self.is_own_part and job.data:
             channel.report(reports.Applied(options=[f"data.{name}" for name in _names_of(source)]))
 
     def __len__(self) -> int:
@@ -76,7 +81,7 @@ class Shard:
         if self._evaluation:
             return _iterate(self.evaluation_batches())
         self.check_for_training()
-        state.latest_shard = self
+        state.latest_shard, state.latest_shard_steps = weakref.ref(self), len(self)
         self.passes += 1
         return self.batches(self.passes - 1, init().accumulate)
 
@@ -127,7 +132,7 @@ class Shard:
 
     def check_for_training(self) -> None:
         if 0 in self._lengths:
-            whose = f"rank {self._lengths.index(0)}'s" if self._local else "the"
+            whose = f"rank {self._lengths.index(0)}'s" if self.is_own_part else "the"
             raise JobError(f"{whose} training data has no rows", "check how it is loaded")
         lengths = [length or 0 for length in self._lengths]
         if max(lengths) - min(lengths) > 1 and not self.passes:
@@ -139,24 +144,26 @@ class Shard:
     @property
     def _turn(self) -> Turn:
         job = init()
-        return Turn(0, 1) if self._local else Turn(job.rank, job.size)
+        return Turn(0, 1) if self.is_own_part else Turn(job.rank, job.size)
 
     def _own_rows(self, group: int, done: int) -> int:
         size, longest = init().size, max(self._lengths)
-        left = longest * size - done // size * size if self._local else longest - done
+        left = longest * size - done // size * size if self.is_own_part else longest - done
         return padded_length(max(0, left), size * group) // size
 
     def _training_set(self, number: int, group: int, done: int, steps: int) -> Any:
         turn, size = self._turn, self.batch_size or 1
-        start = done // init().size if self._local else done
+        start = done // init().size if self.is_own_part else done
         if isinstance(self._source, sources.Stream) and self._source.rows is None:
-            return self._batched(self._source.stream(None, start, None, turn), self._in_batches)
+            return self._batched(
+                self._source.stream(None, start, None, turn), self._in_batches, number
+            )
         own = min(self._own_rows(group, done), steps * size)
         seed = (self._seed, number) if self._shuffle else None
         rows = self._source.stream(seed, start, start + own * turn.of, turn)
         tail = own % (size * group)
         if group == 1 or not tail:
-            return self._batched(rows, self._in_batches)
+            return self._batched(rows, self._in_batches, number)
 
         def with_even_tail(loaded: Any) -> Any:
             """The last update has fewer rows. They are spread evenly over all of its steps."""
@@ -168,7 +175,7 @@ class Shard:
                 ),
             )
 
-        return self._batched(rows, with_even_tail)
+        return self._batched(rows, with_even_tail, number)
 
     def _in_batches(self, rows: Any) -> Any:
         if self.batch_size is None:
@@ -180,11 +187,11 @@ class Shard:
         ragged = plain and not all(spec.shape.is_fully_defined() for spec in specs)
         return rows.padded_batch(self.batch_size) if ragged else rows.batch(self.batch_size)
 
-    def _batched(self, rows: Any, batch: Callable[[Any], Any]) -> Any:
+    def _batched(self, rows: Any, batch: Callable[[Any], Any], salt: object = None) -> Any:
         look_up = self._source.look_up if isinstance(self._source, sources.Arrays) else None
-        if self._load:
+        if self._loader:
             rows = rows.map(look_up) if look_up else rows
-            batches = batch(rows.map(self._load, num_parallel_calls=tf.data.AUTOTUNE))
+            batches = batch(self._loader.apply(rows, (salt, init().rank)))
         else:
             batches = batch(rows).map(look_up) if look_up else batch(rows)
         return batches.prefetch(2)
@@ -201,7 +208,7 @@ def _names_of(source: Source) -> List[str]:
     return named or list(shards.values())
 
 
-def _launchers_shard(source: Source) -> bool:
+def is_launchers_shard(source: Source) -> bool:
     """Whether these rows are a shard from --data, or as many as one has."""
     shards = set(map(os.path.realpath, init().data.values()))
     if source.paths:
@@ -224,12 +231,6 @@ def _is_local(source: Source, copies: List[Any], lenient: bool) -> bool:
         isinstance(source, sources.Stream) and source.has_shard_step()
     ):
         return True
-    if setting("auto"):
-        raise JobError(
-            f"rank {odd[0]} has built other data than rank 0, or the same in another order",
-            "add `keras.utils.set_random_seed(0)` before the data is made, or use --seed 0; "
-            "and sort lists of files",
-        )
     if not lenient:
         raise JobError(
             f"rank {odd[0]} has other data than rank 0, or the same in another order",

@@ -53,8 +53,12 @@ class Arrays:
                 "give each one entry for every row",
             )
         self.rows: Optional[int] = lengths.pop()
-        spread = np.unique(np.linspace(0, (self.rows or 1) - 1, _SAMPLED_ROWS).astype(np.int64))
-        self.fingerprint = _digest(self.look_up(spread[: self.rows]))
+        self.fingerprint = _digest(self.spread())
+
+    def spread(self, most: int = _SAMPLED_ROWS) -> Any:
+        """Return rows from all over the arrays."""
+        places = np.unique(np.linspace(0, (self.rows or 1) - 1, most).astype(np.int64))
+        return self.look_up(places[: self.rows])
 
     def stream(self, seed: Optional[Tuple[int, int]], start: int, stop: int, turn: Turn) -> Any:
         """This rank's turns among the rows from `start` to `stop`, wrapping around."""

@@ -39,9 +39,11 @@ class Feed(Protocol):
 
     position: Dict[str, int]
     """The `epoch`, and whatever else the feed needs to go on. Checkpoints store it."""
-    steps: Optional[int]
-    """The steps in a whole epoch, if that is known."""
     examples_per_step: Optional[int]
+
+    @property
+    def steps(self) -> Optional[int]:
+        """Return the steps in a whole epoch, if that is known."""
 
     def start(self, first_epoch: int) -> None: ...
 

@@ -12,3 +12,5 @@ class StepStatus(NamedTuple):
     """They are averaged over the ranks."""
     waited: float
     """The seconds for which this rank waited for the last one."""
+    sums: List[float]
+    """The sums over the ranks of any further numbers that came with the requests."""

@@ -1,6 +1,6 @@
 """What the launcher tells an agent without waiting for an answer."""
 
-from typing import Mapping, Optional, Sequence
+from typing import Any, Mapping, Optional, Sequence
 
 from hvdlaunch.shared.protocol.record import Message, Record
 
@@ -81,3 +81,15 @@ class StartDebugLog(Message):
 
 class Beat(Message):
     """A heartbeat. Agents send it too."""
+
+
+class Attendee(Record):
+    rank: int
+    pid: int
+    value: Any
+
+
+class Met(Message):
+    """These ranks have met, and may go on. The agent passes it on to those on its host."""
+
+    attendees: Sequence[Attendee]

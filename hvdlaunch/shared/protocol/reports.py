@@ -1,6 +1,6 @@
 """What a rank tells its agent. A run's events.jsonl stores most of these."""
 
-from typing import Optional, Sequence
+from typing import Any, Optional, Sequence
 
 from hvdlaunch.shared.protocol.record import Message, Record
 
@@ -88,3 +88,19 @@ class Raised(Report):
 
 class Leaving(Report):
     """The process has begun to exit by itself."""
+
+
+class Phase(Report):
+    """Under --auto, the rank has entered another collective, or has returned from `fit`."""
+
+    number: int
+    after_training: bool
+
+
+class Meet(Report):
+    """Under --auto, the rank waits for the others at a file operation. The answer is `Met`."""
+
+    phase: int
+    site: str
+    value: Any
+    among: Optional[Sequence[int]]

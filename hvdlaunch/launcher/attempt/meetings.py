@@ -1,0 +1,82 @@
+"""Under `--auto`, the ranks meet around file operations. This decides when they go on.
+
+A rank's phase counts the collectives that it has entered. A rank in a later phase has passed the
+operation by, so nobody waits for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from hvdlaunch.shared.protocol.orders import Attendee, Met
+from hvdlaunch.shared.protocol.reports import Meet, Phase
+
+# A rank that idles this long while others wait for it may itself be waiting for one of them.
+_IDLE_SECONDS = 10
+
+
+class Meetings:
+    def __init__(self, size: int) -> None:
+        self._running = set(range(size))
+        self._phases = dict.fromkeys(range(size), Phase(0, False))
+        self._waiting: dict[int, tuple[int, Meet]] = {}
+        self._idle: dict[int, float] = {}
+
+    def is_past_training(self, rank: int) -> bool:
+        return self._phases[rank].after_training
+
+    def is_needed(self, rank: int) -> bool:
+        """Tell whether another rank has entered a collective that this one has not."""
+        return any(each.number > self._phases[rank].number for each in self._phases.values())
+
+    def on_phase(self, rank: int, phase: Phase) -> list[Met]:
+        self._phases[rank] = phase
+        self._idle.pop(rank, None)
+        return list(self._due())
+
+    def on_meet(self, rank: int, pid: int, meet: Meet) -> list[Met]:
+        if rank in self._waiting:  # Another process of the rank is here already.
+            return [Met([Attendee(rank, pid, meet.value)])]
+        self._waiting[rank] = pid, meet
+        self._idle.pop(rank, None)
+        return list(self._due())
+
+    def on_exit(self, rank: int) -> list[Met]:
+        self._running.discard(rank)
+        self._waiting.pop(rank, None)
+        return list(self._due())
+
+    def on_activity(self, rank: int, idle_seconds: float) -> list[Met]:
+        """`idle_seconds` are those since the last pulse, or 0 if the rank has worked."""
+        if idle_seconds and self._waiting and rank not in self._waiting:
+            self._idle[rank] = self._idle.get(rank, 0.0) + idle_seconds
+        elif self._idle.get(rank, 0.0) < _IDLE_SECONDS:
+            self._idle.pop(rank, None)
+        return list(self._due())
+
+    def _due(self) -> Iterator[Met]:
+        """If the ranks are at different sites, those with the lowest rank go first."""
+        for _, meet in list(self._waiting.values()):
+            there = self._at(meet)
+            if meet.among and there and there >= self._running.intersection(meet.among):
+                yield self._release(there & set(meet.among))
+        if self._waiting and not any(meet.among for _, meet in self._waiting.values()):
+            first = self._waiting[min(self._waiting, key=lambda n: (self._waiting[n][1].phase, n))][
+                1
+            ]
+            if all(self._has_passed(rank, first) for rank in self._running - self._waiting.keys()):
+                yield self._release(self._at(first))
+
+    def _at(self, meet: Meet) -> set[int]:
+        return {
+            rank
+            for rank, (_, theirs) in self._waiting.items()
+            if (theirs.phase, theirs.site) == (meet.phase, meet.site)
+        }
+
+    def _has_passed(self, rank: int, meet: Meet) -> bool:
+        return self._phases[rank].number > meet.phase or self._idle.get(rank, 0.0) >= _IDLE_SECONDS
+
+    def _release(self, ranks: Collection[int]) -> Met:
+        met = {rank: self._waiting.pop(rank) for rank in sorted(ranks)}
+        return Met([Attendee(rank, pid, meet.value) for rank, (pid, meet) in met.items()])

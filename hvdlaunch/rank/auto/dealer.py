@@ -1,0 +1,237 @@
+"""Deal a source's batches out to the ranks, so that each row is trained on exactly once.
+
+The ranks take the script's batches in turn. Each gradient is weighted by its rows, so an update is
+the mean over its rows however unevenly they fall. A rank that has no batch in an epoch's last
+step runs one row again with a weight of zero.
+
+Before an update, every rank has loaded its batches for the next one, and their sizes travel with
+this update's collective. So the ranks learn where the data ends without counting it first.
+"""
+
+import collections
+import itertools
+from typing import Any, Deque, Dict, Iterator, List, NamedTuple, Optional, Tuple
+
+import numpy as np
+
+from hvdlaunch.rank.auto.sources import Source, Span
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.tensorflow import batches, collectives
+from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.sources import Turn
+from hvdlaunch.rank.training.errors import JobError
+
+
+class Piece(NamedTuple):
+    """One rank's rows in one step."""
+
+    data: Any = None
+    rows: int = 0
+    batches: int = 0
+    """How many of the script's batches begin in it."""
+
+
+class Work(NamedTuple):
+    piece: Piece
+    batches: int
+    """How many of the script's batches this step stands for, on all ranks together."""
+    controls: Any
+    """The values for `updates.controls`."""
+    upcoming: Any
+    """The rows and batches of this rank's next update. Their sums must go to `Dealer.totals`."""
+
+
+class Cut(NamedTuple):
+    """How the script's batches become the ranks' own. Without either, they stay as they are."""
+
+    rows: Optional[int] = None
+    """Regroup the rows into pieces of this many."""
+    split: bool = False
+    """Divide each batch among all ranks."""
+
+    def __bool__(self) -> bool:
+        return bool(self.rows or self.split)
+
+
+class Dealer:
+    def __init__(
+        self,
+        source: Source,
+        script_batch: int,
+        is_own_part: bool,
+        cut: Cut,
+        group: int,
+        limit: Optional[int],
+        seed: int,
+    ) -> None:
+        job = init()
+        self._source, self._cut, self._group, self._limit = source, cut, group, limit
+        self._turn = Turn(0, 1) if is_own_part else Turn(job.rank, job.size)
+        self.position = {"epoch": 0, "pass": state.auto.passes, "seed": seed}
+        self.position.update(batches=0, done=0, unread=0)
+        """`batches` have begun in the pass, and `done` in the epoch. The last has `unread` rows."""
+        self.totals: Any = None
+        self.is_exhausted = False
+        self._in_update = 0, 0
+        self._sizes: Deque[int] = collections.deque()  # of the batches that are being regrouped
+        self._counted: Optional[int] = None
+        self._lengths = collectives.gather(source.length)
+        self.script_batch = script_batch
+        self.rank_batch = cut.rows or (
+            self.script_batch / job.size if cut.split else self.script_batch
+        )
+        self.examples_per_step: Optional[int] = round(self.rank_batch * job.size)
+        self.batches_per_step = self.rank_batch * self._turn.of / self.script_batch
+
+    @property
+    def batches_per_epoch(self) -> Optional[int]:
+        length = None if None in self._lengths else max(self._lengths)
+        return self._limit or length or self._counted
+
+    @property
+    def steps(self) -> Optional[int]:
+        count = self.batches_per_epoch
+        return count and int(np.ceil(count / self.batches_per_step))
+
+    def count(self) -> None:
+        if not self.batches_per_epoch:
+            self._counted = max(collectives.gather(self._source.count() or 0)) or None
+
+    def start(self, first_epoch: int) -> None:
+        position = self.position
+        if "batches" not in position:
+            self.position = position = self._from_version_1(position)
+        if position["epoch"] < first_epoch:
+            position.update({"epoch": first_epoch, "pass": max(position["pass"], first_epoch)})
+        state.auto.passes = position["pass"] + 1
+
+    def _from_version_1(self, old: Dict[str, int]) -> Dict[str, int]:
+        """It counted the rows of arrays, but the batches of a dataset."""
+        size = self._source.batch_size or 1
+        rows = old["rows"] * self._turn.of // init().size
+        done = -(-rows // size)
+        earlier = old["pass"] * (self._limit or 0) if self._source.is_endless else 0
+        place = {"batches": earlier + done, "done": done, "unread": done * size - rows}
+        return {"epoch": old["epoch"], "pass": old["pass"], "seed": init().seed, **place}
+
+    def steps_done(self) -> int:
+        return int(np.ceil(self.position["done"] / self.batches_per_step))
+
+    def batches(self) -> Iterator[Tuple[Work, bool]]:
+        pieces = self._pieces()
+        try:
+            own = self._begin(pieces)
+            if not self.totals.any() and self.position["batches"] and not self.position["done"]:
+                self._next_pass()  # The last epoch ended just where the data does.
+                pieces = self._pieces()
+                own = self._begin(pieces)
+            self.is_exhausted = not (self.totals.any() or self.position["done"])
+            while self.totals.any():
+                upcoming = list(itertools.islice(pieces, self._group))
+                yield from self._update(own, self._sizes_of(upcoming))
+                own = upcoming
+        finally:
+            pieces.close()
+
+    def _begin(self, pieces: Iterator[Piece]) -> List[Piece]:
+        own = list(itertools.islice(pieces, self._group))
+        self.totals = collectives.gather_arrays([self._sizes_of(own)])[0].sum(axis=0)
+        return own
+
+    def _sizes_of(self, pieces: List[Piece]) -> Any:
+        sizes = np.zeros((2, self._group), np.float32)
+        for step, piece in enumerate(pieces):
+            sizes[:, step] = piece.rows, piece.batches
+        return sizes.ravel()
+
+    def _update(self, own: List[Piece], upcoming: Any) -> Iterator[Tuple[Work, bool]]:
+        size = init().size
+        rows, begun = np.round(self.totals).astype(int).reshape(2, -1)
+        begun = -(-begun * self._turn.of // size)  # Ranks with parts of their own count abreast.
+        steps = np.count_nonzero(rows)
+        self._in_update = int(rows.sum()), int(begun.sum())
+        for step in range(steps):
+            piece, ends = own[step] if step < len(own) else Piece(), step == steps - 1
+            share = piece.rows * size * self._group / rows.sum()
+            controls = [
+                share,
+                piece.rows * size / rows[step],
+                ends,
+                begun.sum(),
+                self._group / steps,
+            ]
+            yield Work(piece, int(begun[step]), np.array(controls, np.float32), upcoming), ends
+
+    def count_update(self) -> None:
+        rows, begun = self._in_update
+        self.position["batches"] += begun
+        self.position["done"] += begun
+        if self._cut.rows and self._turn.of == init().size:
+            self.position["unread"] += sum(self._sizes.popleft() for _ in range(begun)) - rows
+
+    def next_epoch(self) -> None:
+        position, length = self.position, self._source.length
+        if not self._limit:
+            self._counted = position["done"]
+        ran_out = not self._limit or position["done"] < self._limit
+        if (
+            ran_out
+            or self._source.restarts
+            or all(collectives.gather(position["batches"] >= (length or np.inf)))
+        ):
+            self._next_pass()
+        position.update(epoch=position["epoch"] + 1, done=0, unread=0)
+
+    def _next_pass(self) -> None:
+        self.position.update({"pass": self.position["pass"] + 1, "batches": 0})
+        state.auto.passes = self.position["pass"] + 1
+
+    def _pieces(self) -> Any:
+        position = self.position
+        stop = self._limit and position["batches"] + self._limit - position["done"]
+        span = Span(position["seed"], position["pass"], position["batches"], stop, self._turn)
+        if not self._cut:
+            return (Piece(each, batches.rows_in(each), 1) for each in self._source.read(span))
+        whole = span._replace(start=span.start - bool(position["unread"]), turn=Turn(0, 1))
+        cutter = self._split if self._cut.split else self._regrouped
+        pieces = cutter(self._source.read(whole))
+        return (each for each in itertools.islice(pieces, self._turn.own, None, self._turn.of))
+
+    def _split(self, found: Iterator[Any]) -> Iterator[Piece]:
+        for batch in found:
+            edges = -(-np.arange(self._turn.of + 1) * batches.rows_in(batch) // self._turn.of)
+            for start, stop in zip(edges.tolist(), edges[1:].tolist()):
+                yield (
+                    Piece(batches.cut(batch, start, stop), stop - start, not start)
+                    if stop > start
+                    else Piece()
+                )
+
+    def _regrouped(self, found: Iterator[Any]) -> Iterator[Piece]:
+        size, piece, unread = self._cut.rows or 1, Piece(), self.position["unread"]
+        self._sizes.clear()
+        for batch in found:
+            rows = batches.rows_in(batch)
+            start, unread = rows - (unread or rows), 0
+            self._sizes += [rows] * (not start)
+            if piece.rows and not batches.can_be_joined(piece.data, batch):
+                if size > self.script_batch:
+                    raise JobError(
+                        f"batches of different shapes cannot be joined into --batch-size {size}",
+                        "set the batch size in the script, and leave out --batch-size",
+                    )
+                yield piece
+                piece = Piece()
+            while start < rows:
+                stop = min(rows, start + size - piece.rows)
+                part = batches.cut(batch, start, stop)
+                data = batches.joined(piece.data, part) if piece.rows else part
+                piece, start = (
+                    Piece(data, piece.rows + stop - start, piece.batches + (not start)),
+                    stop,
+                )
+                if piece.rows == size:
+                    yield piece
+                    piece = Piece()
+        if piece.rows:
+            yield piece

@@ -1,0 +1,167 @@
+"""Scale the rate inside the update, so that the script only ever sees its own.
+
+The optimizer's `learning_rate` and `iterations` hold what they would alone. While an update is
+traced, two variables of ours stand in for them: the scaled rate, and the count of updates that
+Adam's bias correction needs.
+"""
+
+import contextlib
+from typing import Any, Dict, Iterator, Optional, Sequence
+
+import tensorflow as tf
+
+from hvdlaunch.rank.hook.settings import given, setting
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras import compat
+from hvdlaunch.rank.keras.compat import keras, raw
+from hvdlaunch.rank.keras.learning_rate import Schedule, announce, peak, tidy
+from hvdlaunch.rank.training.errors import ScriptError
+from hvdlaunch.shared.rates import Batch, Scaling
+
+
+class ScriptRate:
+    def __init__(self, optimizer: Any, gain: float) -> None:
+        """`gain` turns the script's rate into --lr."""
+        self._optimizer, self.gain = compat.innermost(optimizer), gain
+        self.scaling = Scaling(Batch(1))
+        self._warmup_epochs: float = setting("warmup_epochs", 0.0, float)
+        self._warmed = 0.0 if self._warmup_epochs else 1.0
+        self._warmup_updates, self._batches_per_update = 1, 1.0
+        self._announced: Any = None
+        counter = raw(compat.iterations(optimizer))
+        self._multiplier, self._scaled = (tf.Variable(0.0, trainable=False) for _ in range(2))
+        self._updates = tf.Variable(0, dtype=counter.dtype, trainable=False)
+        self._counted = tf.Variable(0, dtype=counter.dtype, trainable=False)
+        """What we last left in `iterations`. Any other value was restored by the script."""
+        self._published: Optional[float] = None
+
+    def begin_fit(
+        self, scaling: Scaling, batches_per_update: float, updates_per_epoch: int
+    ) -> None:
+        self.scaling, self._batches_per_update = scaling, batches_per_update
+        self._warmup_updates = max(1, round(self._warmup_epochs * updates_per_epoch))
+        self._publish()
+
+    def count_update(self) -> None:
+        self._warmed = min(1.0, self._warmed + 1 / self._warmup_updates)
+        self._publish()
+
+    def _publish(self) -> None:
+        multiplier = self.gain * (1 + (self.scaling.factor - 1) * self._warmed)
+        if multiplier != self._published:
+            self._published = multiplier
+            self._multiplier.assign(multiplier)
+
+    @property
+    def current(self) -> float:
+        """Return the scaled rate of the next update."""
+        return tidy(script_rate(self._optimizer) * self._multiplier)
+
+    @contextlib.contextmanager
+    def applied(self, batches: Any, scaled: bool = True) -> Iterator[None]:
+        """Wrap one update, which stands for this many of the script's batches."""
+        counter = raw(compat.iterations(self._optimizer))
+        count, rate = tf.identity(counter), script_rate(self._optimizer)
+        guess = tf.math.ceil(tf.cast(count, tf.float64) / self._batches_per_update)
+        before = tf.where(count == self._counted, self._updates, tf.cast(guess, count.dtype))
+        self._updates.assign(before)
+        self._scaled.assign(rate * self._multiplier if scaled else rate)
+        state.auto.updates = self._updates
+        with compat.standing_in(self._optimizer, self._scaled, self._updates):
+            yield
+        compat.show_scheduled_rate(self._optimizer, rate)
+        # After an overflow, loss scaling skips the update, and then nothing is counted.
+        made = self._updates - before
+        self._counted.assign(counter.assign_add(made * tf.cast(batches, count.dtype)))
+
+    def state(self) -> Dict[str, Any]:
+        return {
+            "base": own_rate(self._optimizer) * self.gain,
+            "base_batch": self.scaling.base_batch,
+            "level": float(script_rate(self._optimizer)) * self.gain,
+            "warmed": self._warmed,
+            "gain": self.gain,
+            "updates": int(self._updates),
+            "counted": int(self._counted),
+        }
+
+    def restore(self, stored: Dict[str, Any]) -> None:
+        """The optimizer's own variables have been restored already."""
+        if "updates" not in stored:
+            stored = self._from_version_1(stored)
+        self.gain = self.gain if "lr" in given() else stored["gain"]
+        self._warmed = stored["warmed"] if self._warmup_epochs else 1.0
+        self._updates.assign(stored["updates"])
+        self._counted.assign(stored["counted"])
+        self._publish()
+
+    def _from_version_1(self, stored: Dict[str, Any]) -> Dict[str, Any]:
+        """Its optimizer held the scaled rate, and counted updates."""
+        counter, written = (
+            raw(compat.iterations(self._optimizer)),
+            compat.written_rate(self._optimizer),
+        )
+        updates = int(counter)
+        counter.assign(round(updates * self._batches_per_update))
+        if not callable(written):
+            written.assign(stored["level"] / self.gain)
+        return {**stored, "gain": self.gain, "updates": updates, "counted": int(counter)}
+
+    def announce(self) -> None:
+        base = own_rate(self._optimizer) * self.gain
+        if (self.scaling, base) != self._announced:
+            self._announced = self.scaling, base
+            announce(self._optimizer, self.scaling, base, self._warmup_epochs)
+
+
+def script_rate(optimizer: Any) -> Any:
+    written = compat.written_rate(optimizer)
+    if isinstance(written, Schedule):
+        written = written(compat.iterations(optimizer))
+    return tf.cast(raw(written() if callable(written) else written), tf.float32)
+
+
+def own_rate(optimizer: Any) -> float:
+    written = compat.written_rate(optimizer)
+    return peak(written) if isinstance(written, Schedule) else tidy(script_rate(optimizer))
+
+
+def gain_for(optimizer: Any, callbacks: Sequence[Any], epochs: int) -> float:
+    """Return the factor by which the highest rate that the script plans becomes --lr."""
+    wanted: Optional[float] = setting("base_lr", None, float)
+    if not wanted:
+        return 1.0
+    own = own_rate(compat.innermost(optimizer))
+    for each in callbacks:
+        if isinstance(each, keras.callbacks.LearningRateScheduler):
+            plans = [
+                [_scheduled(each, epoch, at) for epoch in range(epochs)] for at in (own, own / 2)
+            ]
+            if any(plans[0]) and plans[0] == plans[1]:  # It does not depend on the current rate.
+                own = max(plans[0])
+    if not own > 0:
+        raise ScriptError(
+            "the optimizer's learning rate is 0, so --lr cannot replace it", "leave out --lr"
+        )
+    return wanted / own
+
+
+def _scheduled(callback: Any, epoch: int, rate: float) -> float:
+    try:
+        return float(callback.schedule(epoch, rate))
+    except TypeError:  # Keras also takes functions of the epoch alone.
+        return float(callback.schedule(epoch))
+
+
+@contextlib.contextmanager
+def outside_fit(optimizer: Any) -> Iterator[None]:
+    """An optimizer that has been through `fit` goes on counting its updates."""
+    reducer = compat.attached(optimizer)
+    with contextlib.ExitStack() as stack:
+        if reducer:
+            stack.enter_context(reducer.rate.applied(1, scaled=False))
+        state.applying = True
+        try:
+            yield
+        finally:
+            state.applying = False

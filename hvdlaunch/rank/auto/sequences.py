@@ -1,0 +1,118 @@
+"""Read a PyDataset or a Sequence: each rank asks only for its own batches, with its workers."""
+
+import collections
+import multiprocessing
+import multiprocessing.pool
+import signal
+from typing import Any, Deque, Iterator
+
+from hvdlaunch.rank.auto import randomness, world
+from hvdlaunch.rank.auto.sources import Source, Span, is_repeated, python_batch, spec_of
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras.compat import KERAS_3
+from hvdlaunch.rank.keras.epochs import FitArguments
+from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.sources import Turn, permutation
+from hvdlaunch.shared.seeds import derive
+
+
+class Sequence(Source):
+    restarts = not KERAS_3
+
+    def __init__(self, data: Any, shuffle: bool, arguments: FitArguments) -> None:
+        self._data, self._shuffle = data, shuffle
+        settings = data if KERAS_3 else arguments
+        self._workers, self._ahead = settings.workers, max(1, settings.max_queue_size)
+        self._forks = settings.use_multiprocessing and self._workers > 0
+        self._keeps_a_place = False
+        self._measure()
+        if self.length != 0:
+            with world.preserved():
+                self.sample = python_batch(data[0])
+            self.spec = spec_of(self.sample)
+
+    def _measure(self) -> None:
+        """The length may change between epochs."""
+        self.length = self._data.num_batches if KERAS_3 else len(self._data)
+        self.is_endless = self.length is None
+
+    def fingerprints(self) -> Iterator[Any]:
+        """Batches that differ from one call to the next cannot be compared."""
+        with world.preserved():
+            again = python_batch(self._data[0])
+        self._keeps_a_place = any(collectives.gather(not is_repeated(self.sample, again)))
+        yield from super().fingerprints()
+        if self._keeps_a_place:
+            yield []
+
+    def prepare(self, turn: Turn) -> None:
+        if self._keeps_a_place:  # It may ignore the index, and give all ranks the same batch.
+            self.why_all_is_loaded = "its __getitem__ does not repeat its results"
+        if KERAS_3:  # which does this before the first epoch too
+            self._data.on_epoch_end()
+
+    def begin_epoch(self) -> None:
+        if KERAS_3:
+            self._data.on_epoch_begin()
+        self._measure()
+
+    def end_epoch(self) -> None:
+        self._data.on_epoch_end()
+
+    def read(self, span: Span) -> Iterator[Any]:
+        order = (
+            permutation((span.seed, span.number), self.length)
+            if self._shuffle and self.length
+            else None
+        )
+
+        def indices(span: Span) -> Iterator[int]:
+            return (
+                place if order is None else int(order[place]) for place in span.places(self.length)
+            )
+
+        if self._keeps_a_place:
+            for place, index in enumerate(indices(span._replace(turn=Turn(0, 1)))):
+                with randomness.shared():
+                    batch = self._data[index]
+                if place % span.turn.of == span.turn.own:
+                    yield python_batch(batch)
+        elif self._workers < 1:
+            yield from (python_batch(self._data[index]) for index in indices(span))
+        else:
+            yield from map(python_batch, self._load_ahead(indices(span), span))
+
+    def _load_ahead(self, indices: Iterator[int], span: Span) -> Iterator[Any]:
+        """The workers last for one epoch, so they see what on_epoch_end has changed."""
+        if self._forks:
+            pool = multiprocessing.get_context("fork").Pool(
+                self._workers, _start_worker, [self._data]
+            )
+        else:
+            pool = multiprocessing.pool.ThreadPool(self._workers)
+        waiting: Deque[Any] = collections.deque()
+        try:
+            for index in indices:
+                if self._forks:
+                    seed = derive(span.seed, span.number, span.start, init().rank, index)
+                    waiting.append(pool.apply_async(_load_in_worker, [index, seed]))
+                else:
+                    waiting.append(pool.apply_async(self._data.__getitem__, [index]))
+                if len(waiting) > self._ahead:
+                    yield waiting.popleft().get()
+            while waiting:
+                yield waiting.popleft().get()
+        finally:
+            pool.terminate()
+            pool.join()
+
+
+def _start_worker(data: Any) -> None:
+    state.auto.worker_data = data
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The loop's handler would keep it alive.
+
+
+def _load_in_worker(index: int, seed: int) -> Any:
+    world.reseed(seed)
+    return state.auto.worker_data[index]

@@ -1,0 +1,286 @@
+"""What a script can hand to `fit`, behind one interface: the batches that it would get alone."""
+
+import itertools
+from typing import Any, Iterator, List, NamedTuple, Optional
+
+import numpy as np
+import tensorflow as tf
+
+from hvdlaunch.rank.auto import compat, randomness, world
+from hvdlaunch.rank.auto.pipeline import Pipeline
+from hvdlaunch.rank.keras.compat import KERAS_3
+from hvdlaunch.rank.tensorflow import batches, collectives, sources
+from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.loaders import as_tensors
+from hvdlaunch.rank.tensorflow.sharding import Shard, is_launchers_shard
+from hvdlaunch.rank.tensorflow.sources import Turn
+from hvdlaunch.rank.training.errors import JobError
+
+
+class Span(NamedTuple):
+    """Batches `start` to `stop` of one pass, of which this rank reads its turns."""
+
+    seed: int
+    number: int
+    start: int
+    stop: Optional[int]
+    turn: Turn
+
+    def places(self, length: Optional[int]) -> Iterator[int]:
+        ends = [each for each in (self.stop, length) if each is not None]
+        first = self.start + self.turn.own
+        return (
+            iter(range(first, min(ends), self.turn.of))
+            if ends
+            else itertools.count(first, self.turn.of)
+        )
+
+
+class Source:
+    sample: Any = None
+    """A full batch, or None if there is none."""
+    spec: Any = None
+    length: Optional[int] = None
+    """The batches in a pass, if that is known and finite."""
+    batch_size: Optional[int] = None
+    """It is set if the source makes the batches itself."""
+    is_endless = False
+    restarts = False
+    """Whether each epoch begins a new pass, also with steps_per_epoch."""
+    needs_shared_randomness = False
+    may_be_own_part = False
+    why_all_is_loaded: Optional[str] = None
+
+    def fingerprints(self) -> Iterator[Any]:
+        """The ranks hold the same data if they agree on any one of these."""
+        yield batches.summary(self.sample)
+
+    def is_own_part(self) -> bool:
+        """Tell whether each rank has a part of its own, and not a copy of the whole."""
+        agreements = []
+        for fingerprint in self.fingerprints():
+            everyone = collectives.gather([self.length, fingerprint])
+            odd = [
+                rank
+                for rank, (length, theirs) in enumerate(everyone)
+                if length != everyone[0][0] or not batches.alike(theirs, everyone[0][1])
+            ]
+            agreements.append(not odd)
+        if not all(agreements) and (init().data or self.may_be_own_part):
+            return True
+        if not any(agreements):
+            raise JobError(
+                f"rank {odd[0]} has built other data than rank 0, or the same in another order",
+                "give every host the same files, and let nothing in the data depend on the clock, "
+                "the rank, or the order in which threads finish",
+            )
+        return False
+
+    def prepare(self, turn: Turn) -> None:
+        """Learn how the batches will be shared out."""
+
+    def read(self, span: Span) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def count(self) -> Optional[int]:
+        return self.length
+
+    def begin_epoch(self) -> None:
+        pass
+
+    def end_epoch(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def spec_of(sample: Any) -> Any:
+    """Return a spec that takes any number of rows."""
+    spec = batches.widened(None, sample)
+    return batches.widened(spec, batches.cut(sample, 0, 0)) if batches.can_be_cut(sample) else spec
+
+
+class Arrays(Source):
+    def __init__(self, data: Any, batch_size: int, shuffle: bool, has_limit: bool) -> None:
+        self._arrays = sources.arrays_from(
+            tf.nest.map_structure(_as_keras_takes_it, data) if _has_tables(data) else data
+        )
+        self._rows, self._size, self._shuffle = self._arrays.rows or 0, batch_size, shuffle
+        self._batches = -(-self._rows // batch_size)
+        # With steps_per_epoch, Keras 2 goes straight from one pass into the next.
+        self.length = None if has_limit and not KERAS_3 else self._batches
+        self.batch_size = batch_size
+        if self._rows:
+            self.sample = self._arrays.look_up(np.arange(min(self._rows, batch_size)))
+            self.spec = spec_of(self.sample)
+
+    def fingerprints(self) -> Iterator[Any]:
+        yield [str(self._rows), *batches.summary(self._arrays.spread())]
+
+    def is_own_part(self) -> bool:
+        return all(collectives.gather(is_launchers_shard(self._arrays))) or super().is_own_part()
+
+    def read(self, span: Span) -> Iterator[Any]:
+        for later, places in itertools.groupby(
+            span.places(self.length), lambda n: n // self._batches
+        ):
+            seed = span.seed, span.number + later
+            order = (
+                sources.permutation(seed, self._rows) if self._shuffle else np.arange(self._rows)
+            )
+            for place in places:
+                start = place % self._batches * self._size
+                yield self._arrays.look_up(order[start : start + self._size])
+
+
+def _has_tables(data: Any) -> bool:
+    return any(
+        hasattr(each, "to_numpy") or hasattr(each, "tocoo") for each in tf.nest.flatten(data)
+    )
+
+
+def _as_keras_takes_it(column: Any) -> Any:
+    """Keras makes a pandas Series a column, and takes SciPy's sparse matrices."""
+    if hasattr(column, "tocoo"):
+        return column.toarray()
+    if not hasattr(column, "to_numpy"):
+        return column
+    array = column.to_numpy()
+    if array.dtype == object and not isinstance(array.flat[0], (str, bytes)):
+        array = array.astype(np.float64)  # Its columns have different types.
+    return array[:, None] if array.ndim == 1 else array
+
+
+class _Stream(Source):
+    """It can only be read in order, so its iterator lasts from one epoch to the next."""
+
+    _iterator: Any = None
+    _until: Any = None
+    """The pass and the batch at which the last read ended."""
+
+    def _open(self, span: Span) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def read(self, span: Span) -> Iterator[Any]:
+        if self._iterator is None or self._until != (span.number, span.start):
+            self._iterator, self._next = self._open(span), span.start + span.turn.own
+        self._until = span.number, span.stop
+        while span.stop is None or self._next < span.stop:
+            batch = next(self._iterator, None)
+            if batch is None:
+                return
+            self._next += span.turn.of
+            yield batch
+
+    def close(self) -> None:
+        self._iterator = None
+
+
+class Dataset(_Stream):
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._pipeline, self.spec = dataset, Pipeline(dataset), dataset.element_spec
+        self._pipeline.use_seeds(collectives.gather(self._pipeline.seeds)[0])
+        cardinality = int(dataset.cardinality())
+        self.length = cardinality if cardinality >= 0 else None
+        self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
+        self.may_be_own_part = self._pipeline.has_shard
+        with world.preserved():
+            self.sample = self._pipeline.first_batch()
+
+    def fingerprints(self) -> Iterator[Any]:
+        yield from super().fingerprints()
+        if self._pipeline.may_vary:
+            yield batches.summary(self._pipeline.first_unchanging_element())
+
+    def prepare(self, turn: Turn) -> None:
+        pipeline = self._pipeline
+        pipeline.move_the_choice_down()
+        if turn.of > 1 and pipeline.python_loads_own_rows:
+            with world.preserved():
+                again = pipeline.first_batch()
+            if any(collectives.gather(not is_repeated(self.sample, again))):
+                pipeline.keep_the_choice_on_top()
+                self.why_all_is_loaded = "a Python function in it does not repeat its results"
+        self.needs_shared_randomness = turn.of > 1 and pipeline.python_decides_the_order
+        if pipeline.obstacle and pipeline.obstacle != "cache":
+            self.why_all_is_loaded = f"of its `{pipeline.obstacle}`"
+
+    def _open(self, span: Span) -> Iterator[Any]:
+        shared = span.seed, span.number
+        own = (*shared, span.start, init().rank)
+        iterator: Iterator[Any] = self._pipeline.batches(shared, own, span.start, *span.turn)
+        return iterator
+
+    def count(self) -> Optional[int]:
+        if self.length is None:
+            with world.preserved():
+                return sum(1 for _ in compat.iterate(self._dataset))
+        return self.length
+
+
+def is_repeated(one: Any, other: Any) -> bool:
+    return batches.alike(batches.summary(one), batches.summary(other))
+
+
+class Generator(_Stream):
+    """Every rank runs all of it under the shared seeds, and so sees the same batches."""
+
+    why_all_is_loaded = "it is a generator"
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        first = list(itertools.islice(generator, 2))
+        self._generator = itertools.chain(first, generator)
+        self._taken = 0
+        for batch in map(python_batch, first):
+            self.sample = batch if self.sample is None else self.sample
+            self.spec = batches.widened(self.spec or spec_of(batch), batch)
+
+    def read(self, span: Span) -> Iterator[Any]:
+        """It is not read ahead, since a callback between epochs may draw random numbers too."""
+        if self._until != (span.number, span.start):
+            self._taken = 0
+        self._until = span.number, span.stop
+        while span.stop is None or self._taken < span.stop:
+            with randomness.shared():
+                batch = next(self._generator, None)
+            if batch is None:
+                return
+            self._taken += 1
+            if (
+                self._taken > span.start
+                and (self._taken - 1 - span.start) % span.turn.of == span.turn.own
+            ):
+                yield python_batch(batch)
+
+
+def python_batch(batch: Any) -> Any:
+    """A list is a tuple to Keras, and it ignores weights of None."""
+    if isinstance(batch, (list, tuple)):
+        parts: List[Any] = list(batch)
+        while parts[-1] is None or (
+            isinstance(parts[-1], list) and parts[-1] == [None] * len(parts[-1])
+        ):
+            parts.pop()
+        batch = tuple(parts)
+    return as_tensors(batch)
+
+
+class LibraryShard(Source):
+    """`hl.shard` has dealt it out already."""
+
+    def __init__(self, shard: Shard, evaluation: bool) -> None:
+        self._shard, self._evaluation = shard, evaluation
+        self.spec, self.batch_size = shard.element_spec(), shard.batch_size
+        self.length = shard.evaluation_steps() if evaluation else shard.steps(1)
+        self.sample = next(shard.batches(0, 1, limit=1), None)
+
+    def is_own_part(self) -> bool:
+        return True
+
+    def read(self, span: Span) -> Iterator[Any]:
+        if self._evaluation:
+            found = iter(self._shard.evaluation_batches())
+        else:
+            found = self._shard.batches(span.number, 1)
+        return itertools.islice(found, span.start, span.stop)

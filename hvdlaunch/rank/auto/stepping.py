@@ -1,0 +1,165 @@
+"""Run the steps of an epoch, and let the callbacks see every batch that they would see alone."""
+
+import contextlib
+from typing import Any, Dict, Iterator, Optional, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdlaunch.rank.auto import lockstep, randomness, updates
+from hvdlaunch.rank.auto.dealer import Dealer, Work
+from hvdlaunch.rank.auto.sources import Source, Span
+from hvdlaunch.rank.auto.updates import AutoTraining
+from hvdlaunch.rank.hook.printing import warn
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras import compat, step_sync, steps, variables
+from hvdlaunch.rank.keras.epochs import agree_on_stopping
+from hvdlaunch.rank.keras.metrics import Logs, Totals
+from hvdlaunch.rank.tensorflow import batches, collectives
+from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.sources import Turn
+from hvdlaunch.rank.training.loop import Epoch, Loop
+
+
+@contextlib.contextmanager
+def _in_batches(source: Source, salt: object) -> Iterator[None]:
+    source.begin_epoch()
+    lockstep.enter_collective()
+    before, state.auto.in_batches = state.auto.in_batches, True
+    try:
+        with randomness.own((salt, init().rank), not source.needs_shared_randomness):
+            yield
+    finally:
+        state.auto.in_batches = before
+    source.end_epoch()
+
+
+class TrainStep:
+    def __init__(
+        self,
+        training: AutoTraining,
+        loop: Loop,
+        source: Source,
+        dealer: Dealer,
+        class_weight: Optional[Dict[int, float]],
+        salt: object,
+    ) -> None:
+        model = training.model
+        self._training, self._loop, self._source, self._dealer = training, loop, source, dealer
+        self._salt = salt
+        self._names: Sequence[str] = ()
+        self._filler = source.sample
+        if batches.can_be_cut(source.sample):
+            row = batches.cut(source.sample, 0, 1)
+            self._filler = (
+                row if batches.widened(source.spec, row) == source.spec else source.sample
+            )
+        counter = compat.train_counter(model)
+
+        def step(batch: Any, controls: Any, requests: Any, next_batch: Any) -> Any:
+            updates.controls().assign(controls)
+            with training.in_step():
+                train_step = steps.python_of(model.train_step)
+                logs = steps.flat_logs(train_step(steps.with_class_weights(batch, class_weight)))
+            if counter is not None:
+                begun = controls[updates.BATCHES] * controls[updates.ENDS_UPDATE]
+                counter.assign_add(tf.cast(begun, counter.dtype))
+            self._names = list(step_sync.scalars(logs))
+            training.reseed(next_batch)
+            return step_sync.sync_step(requests, logs, controls[updates.LOG_WEIGHT]), logs
+
+        sizes = [updates.CONTROLS], [2 + 2 * training.group]
+        more = [*map(tf.TensorSpec, sizes), tf.TensorSpec([], tf.int64)]
+        steps.build_by_calling(model, source.sample)
+        self.step = steps.Step(model, step, source.spec, more, salt)
+
+    def through(self, epoch: Epoch, listeners: Any, may_stop: bool) -> Logs:
+        """A step's first batch begins before it. The others begin and end after it."""
+        model, loop = self._training.model, self._loop
+        totals, logs = Totals(model, self.step.merger), {}
+        number = self._dealer.position["done"]
+        with _in_batches(self._source, (self._salt, epoch.number)), contextlib.closing(
+            iter(epoch)
+        ) as works:  # type: ignore[type-var]
+            for work in works:
+                if work.batches:
+                    listeners.on_train_batch_begin(number)
+                logs = self._run(work, totals)
+                for later in range(work.batches):
+                    if later and model.stop_training:
+                        break
+                    if later:
+                        listeners.on_train_batch_begin(number + later)
+                    listeners.on_train_batch_end(number + later, dict(logs))
+                number += work.batches
+                if may_stop:
+                    agree_on_stopping(model, loop)
+        if self._dealer.is_exhausted:
+            warn("the training data has run out, so training ends here")
+            model.stop_training = True
+        return totals.as_keras_logs_them(logs)
+
+    def _run(self, work: Work, totals: Totals) -> Dict[str, float]:
+        loop = self._loop
+        requests = np.concatenate([loop.requests(), work.upcoming])
+        more = work.controls, requests, np.int64(loop.batch + 1)
+        if work.piece.rows:
+            result, own = self.step(work.piece.data, *more)
+            totals.add({}, work.piece.rows, own)
+        else:
+            result = self._run_without_rows(more)
+        status = step_sync.read(result, self._names, len(work.upcoming))
+        loop.check(status)
+        if work.controls[updates.ENDS_UPDATE]:
+            self._dealer.totals = np.array(status.sums)
+            for rate in self._training.rates:
+                rate.count_update()
+        return status.logs
+
+    def _run_without_rows(self, more: Any) -> Any:
+        """The rank must take part in the update, but its metrics and statistics must not move."""
+        kept = [*self.step.merger.states, *variables.statistics(self._training.model)]
+        with variables.preserved(kept):
+            try:
+                return self.step(self._filler, *more)[0]
+            except (tf.errors.InvalidArgumentError, ValueError):
+                if self._filler is self._source.sample:
+                    raise
+            self._filler = self._source.sample  # The script's code has its batch size written in.
+            return self.step(self._filler, *more)[0]
+
+
+class Validation:
+    """No collective runs until the end, so the ranks may take different numbers of steps."""
+
+    def __init__(
+        self, model: Any, source: Source, turn: Turn, limit: Optional[int], seed: int
+    ) -> None:
+        self._model, self._source, self._turn, self._limit = model, source, turn, limit
+        self._seed, self._passes = seed, 0
+        self._step: Optional[steps.Step] = None
+
+    def __call__(self, listeners: Any) -> Logs:
+        model, turn = self._model, self._turn
+        self._step = self._step or steps.test_step(model, self._source.spec)
+        totals, logs = Totals(model, self._step.merger), {}
+        self._passes += 1
+        listeners.on_test_begin()
+        model.reset_metrics()
+        seen = 0
+
+        with _in_batches(self._source, ("validation", self._seed, self._passes)):
+            for batch in self._source.read(Span(self._seed, self._passes, 0, self._limit, turn)):
+                listeners.on_test_batch_begin(seen)
+                own = self._step(batch)
+                logs = {name: float(value) for name, value in step_sync.scalars(own).items()}
+                totals.add({}, batches.rows_in(batch), own)
+                listeners.on_test_batch_end(seen, logs)
+                seen += 1
+            counts = collectives.gather(seen)
+            for other in range(seen, sum(counts) if turn.of > 1 else max(counts)):
+                listeners.on_test_batch_begin(other)  # Other ranks have run these.
+                listeners.on_test_batch_end(other, logs)
+        logs = totals.as_keras_logs_them()
+        listeners.on_test_end(logs)
+        return logs

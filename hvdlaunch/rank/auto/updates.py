@@ -1,0 +1,137 @@
+"""Take over every optimizer that a model's train_step uses, for as long as `fit` runs."""
+
+import collections
+import contextlib
+import functools
+from typing import Any, Counter, Dict, Iterator, List, Sequence, Tuple
+
+import tensorflow as tf
+
+from hvdlaunch.rank.auto.rate import ScriptRate, gain_for
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras import compat, step_sync
+from hvdlaunch.rank.keras.gradients import Reducer
+from hvdlaunch.rank.keras.training import Choices, Training, accumulation_of
+from hvdlaunch.rank.tensorflow.exchange import Exchange
+from hvdlaunch.rank.training.checkpoint_files import Snapshot
+from hvdlaunch.shared.rates import Batch, Scaling
+
+# The places in the variable through which the dealer steers a step.
+GRADIENT_WEIGHT, LOG_WEIGHT, ENDS_UPDATE, BATCHES, PRESENCE = range(5)
+CONTROLS = 5
+_CHECKPOINT_FORMAT = 2  # Its optimizers hold the script's rate, and count the script's batches.
+
+
+def controls() -> Any:
+    if state.auto.controls is None:
+        with tf.init_scope():
+            state.auto.controls = tf.Variable(tf.ones([CONTROLS]), trainable=False)
+    return state.auto.controls
+
+
+class _WeightedReducer(Reducer):
+    def __init__(self, optimizer: Any, accumulate: int, gain: float) -> None:
+        super().__init__(optimizer, accumulate, Exchange(), self._share_state)
+        self.rate = ScriptRate(optimizer, gain)
+        self.calls: Counter[Any] = collections.Counter()
+
+    def _share_state(self) -> None:
+        """A step that runs eagerly may have built weights and slots just now."""
+        if state.auto.training.model.run_eagerly:
+            state.auto.training.synchronise()
+
+    def _key(self, weights: Sequence[Any]) -> Tuple[int, ...]:
+        """A step may use an optimizer several times. Each use accumulates by itself."""
+        key = super()._key(weights)
+        self.calls[key] += self._accumulate > 1
+        return (*key, self.calls[key])
+
+    def _weighted(self, gradients: List[Any]) -> List[Any]:
+        if self._exchange.size * self._accumulate == 1:
+            return gradients
+        weight = controls()[GRADIENT_WEIGHT]
+
+        def times(gradient: Any) -> Any:
+            if isinstance(gradient, tf.IndexedSlices):
+                return tf.IndexedSlices(
+                    times(gradient.values), gradient.indices, gradient.dense_shape
+                )
+            return tf.math.multiply_no_nan(gradient, tf.cast(weight, gradient.dtype))
+
+        return [None if each is None else times(each) for each in gradients]
+
+    def _presence(self) -> Any:
+        return controls()[PRESENCE]
+
+    def _is_due(self, group: Any) -> Any:
+        return controls()[ENDS_UPDATE] > 0
+
+    def _apply_reduced(self, gradients: List[Any], weights: List[Any]) -> None:
+        with self.rate.applied(controls()[BATCHES]):
+            super()._apply_reduced(gradients, weights)
+
+
+class AutoTraining(Training):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model, Choices())
+        self._gain: Any = None
+        self._pace = Scaling(Batch(1)), 1.0, 1
+
+    @property
+    def rates(self) -> List[Any]:
+        return [compat.attached(optimizer).rate for optimizer in self.optimizers]
+
+    def prepare(self, optimizers: Sequence[Any], callbacks: Sequence[Any], epochs: int) -> None:
+        """--lr replaces the rate of a model's first optimizer. Others keep their ratio to it."""
+        self.group = min(map(accumulation_of, optimizers))
+        self._gain = self._gain or gain_for(optimizers[0], callbacks, epochs)
+        self.optimizers = []
+        for optimizer in optimizers:
+            self._take_over(optimizer)
+        self.forget_graphs()
+        controls()
+        self.synchronise()
+
+    def set_pace(self, scaling: Scaling, batches_per_update: float, updates_per_epoch: int) -> None:
+        self._pace = scaling, batches_per_update, updates_per_epoch
+        for rate in self.rates:
+            rate.begin_fit(*self._pace)
+
+    def _take_over(self, optimizer: Any) -> None:
+        if not compat.attached(optimizer):
+            accumulate = accumulation_of(optimizer)
+            compat.attach(optimizer, _WeightedReducer(optimizer, accumulate, self._gain))
+        self.optimizers.append(optimizer)
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        for optimizer in self.optimizers:
+            compat.attached(optimizer).calls.clear()
+        state.auto.training = self
+        try:
+            yield
+        finally:
+            state.auto.training = None
+
+    def apply(self, original: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Stand in for the optimizer's own method, inside train_step."""
+        if all(each is not optimizer for each in self.optimizers):
+            with tf.init_scope():  # It is a global, or in a list, where we could not look.
+                self._take_over(optimizer)
+                self.rates[-1].begin_fit(*self._pace)
+        reducer = compat.attached(optimizer)
+        reducer.original = functools.partial(original, optimizer)
+        return reducer.apply(*arguments, **keywords)
+
+    def announce(self) -> None:
+        """A GAN's compile() leaves an optimizer that it never uses."""
+        reducers = list(map(compat.attached, self.optimizers))
+        for reducer in [each for each in reducers if each.is_used] or reducers[:1]:
+            reducer.rate.announce()
+
+    def reseed(self, batch: Any) -> None:
+        """`randomness.own` gives each generator its key."""
+        step_sync.set_counters(self.model, tf.cast(batch, tf.int64))
+
+    def snapshot(self, state: Dict[str, Any]) -> Snapshot:
+        return super().snapshot({**state, "format": _CHECKPOINT_FORMAT})

@@ -1,0 +1,118 @@
+"""What `fit` does around its steps, under the library and under `--auto`.
+
+Keras's own loop cannot be used: it can neither start in the middle of an epoch, nor let the ranks
+agree before callbacks see a metric.
+"""
+
+from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple
+
+import tensorflow as tf
+
+from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.keras import callbacks, compat
+from hvdlaunch.rank.keras.metrics import Logs
+from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.tensorflow.sharding import Shard
+from hvdlaunch.rank.training.errors import ScriptError
+from hvdlaunch.rank.training.loop import Epoch, Loop
+
+KERAS_BATCH_SIZE = 32
+
+
+class FitArguments(NamedTuple):
+    """The last three are Keras 2's."""
+
+    x: Any = None
+    y: Any = None
+    batch_size: Optional[int] = None
+    epochs: int = 1
+    verbose: Any = "auto"
+    callbacks: Any = None
+    validation_split: float = 0.0
+    validation_data: Any = None
+    shuffle: bool = True
+    class_weight: Optional[Dict[int, float]] = None
+    sample_weight: Any = None
+    initial_epoch: int = 0
+    steps_per_epoch: Optional[int] = None
+    validation_steps: Optional[int] = None
+    validation_batch_size: Optional[int] = None
+    validation_freq: Any = 1
+    max_queue_size: int = 10
+    workers: int = 1
+    use_multiprocessing: bool = False
+
+    def data(self) -> Tuple[Any, Any]:
+        """Return the training data and the validation data, each as one object."""
+        rows, held_out = _packed(self.x, self.y, self.sample_weight), self.validation_data
+        if self.validation_split and held_out is None:
+            return _split(rows, self.validation_split)
+        return rows, _packed(*held_out) if isinstance(held_out, (tuple, list)) else held_out
+
+
+def run_epochs(
+    model: Any,
+    loop: Loop,
+    arguments: FitArguments,
+    given: Sequence[Any],
+    listeners: Any,
+    train: Callable[[Epoch], Logs],
+    validate: Optional[Callable[[], Logs]],
+    snapshot: Any,
+) -> Logs:
+    """Return the last epoch's logs. `given` are all callbacks, and `listeners` this rank's."""
+    model.stop_training = False
+    listeners.on_train_begin()
+    if snapshot:
+        callbacks.recall(model, given, snapshot)
+    loop.extend_snapshot = lambda snapshot: callbacks.remember(model, given, snapshot)
+    logs: Logs = {}
+    for epoch in loop.epochs(arguments.initial_epoch, arguments.epochs):
+        if not epoch.first_batch:
+            model.reset_metrics()
+        listeners.on_epoch_begin(epoch.number)
+        logs = train(epoch)
+        if validate and _is_due(epoch.number + 1, arguments.validation_freq):
+            logs.update({"val_" + name: value for name, value in validate().items()})
+        listeners.on_epoch_end(epoch.number, logs)
+        agree_on_stopping(model, loop)
+    if setting("bench"):  # What follows would save a model that was not meant to be trained.
+        raise SystemExit(0)
+    inner = compat.innermost(model.optimizer)
+    if arguments.epochs > 0 and getattr(inner, "use_ema", False):
+        inner.finalize_variable_values(model.trainable_weights)
+    return logs
+
+
+def agree_on_stopping(model: Any, loop: Loop) -> None:
+    loop.stopped = model.stop_training = any(collectives.gather(bool(model.stop_training)))
+
+
+def _packed(x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+    if isinstance(x, (Shard, tf.data.Dataset)):
+        if y is not None or sample_weight is not None:
+            raise ScriptError(
+                "a dataset must hold its own targets and weights", "leave out y and sample_weight"
+            )
+        return x
+    if y is None and sample_weight is not None:
+        raise ScriptError(
+            "sample_weight needs y", "pass hl.shard((x, y, sample_weight), batch_size)"
+        )
+    if y is None and not isinstance(x, (tuple, list)):
+        return x  # as Keras hands it to train_step
+    return tuple(part for part in (x, y, sample_weight) if part is not None)
+
+
+def _split(rows: Any, share: float) -> Tuple[Any, Any]:
+    if not all(hasattr(each, "shape") for each in tf.nest.flatten(rows)):
+        raise ScriptError("validation_split works on arrays only", "pass validation_data instead")
+    cut = int(tf.nest.flatten(rows)[0].shape[0] * (1 - share))
+    return (
+        tf.nest.map_structure(lambda column: column[:cut], rows),
+        tf.nest.map_structure(lambda column: column[cut:], rows),
+    )
+
+
+def _is_due(epoch: int, frequency: Any) -> bool:
+    return bool(epoch % frequency == 0 if isinstance(frequency, int) else epoch in frequency)

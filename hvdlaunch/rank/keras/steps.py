@@ -1,0 +1,124 @@
+"""Trace a model's train_step or test_step into a function of this rank's own."""
+
+from typing import Any, Callable, Dict, Optional, Sequence
+
+import tensorflow as tf
+
+from hvdlaunch.rank.hook.imports import hide_from_autograph
+from hvdlaunch.rank.keras.compat import keras
+from hvdlaunch.rank.keras.metrics import Merger
+from hvdlaunch.rank.tensorflow import batches, reseeding
+from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.shared.seeds import derive
+
+
+@hide_from_autograph
+def python_of(step: Any) -> Any:
+    """Look through @tf.function. It would keep our collectives, and save them with the model."""
+    return getattr(step, "python_function", step)
+
+
+@hide_from_autograph
+def flat_logs(logs: Any) -> Dict[str, Any]:
+    """Return the tensors that a step logs, with those of nested dicts beside the others."""
+    found = {}
+    for name, value in (logs or {}).items():
+        if isinstance(value, dict):
+            found.update(flat_logs(value))
+        elif value is not None:
+            found[name] = tf.convert_to_tensor(value)
+    return found
+
+
+class Step:
+    """Tracing creates the variables of the model, its optimizer and its metrics, and runs nothing.
+
+    It is never XLA, whatever the model's jit_compile, since Horovod's operations cannot be.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        step: Callable[..., Any],
+        spec: Any,
+        more_specs: Sequence[Any] = (),
+        salt: object = None,
+    ) -> None:
+        """`step` takes a batch of this `spec`, and then arguments of `more_specs`."""
+        self._model, self._step, self._more_specs = model, step, more_specs
+        self._salt = salt, init().rank, init().attempt
+        self.function: Any = step
+        self.merger = Merger(model, None) if model.run_eagerly else self._trace(spec)
+
+    def __call__(self, batch: Any, *more: Any) -> Any:
+        try:
+            return self.function(batch, *more)
+        except (TypeError, ValueError):
+            if self._model.run_eagerly or batches.widened(self._spec, batch) == self._spec:
+                raise
+        # A generator's batches may differ from its first in length.
+        self._trace(batches.widened(self._spec, batch))
+        return self.function(batch, *more)
+
+    def _trace(self, spec: Any) -> Merger:
+        own_seeds = set()
+
+        def with_own_seed(*arguments: Any) -> Any:
+            graph = tf.compat.v1.get_default_graph()
+            if graph.seed is not None:
+                graph.seed = derive(graph.seed, self._salt)
+                own_seeds.add(graph.seed)
+            return self._step(*arguments)
+
+        self._spec, signature = spec, [spec, *self._more_specs]
+        self.function = tf.function(with_own_seed, input_signature=signature)
+        traced = self.function.get_concrete_function()
+        if init().size > 1 and reseeding.seeds_in(traced) - own_seeds:
+            # It calls a function that was traced earlier, under the seed that all ranks share.
+            self.function = tf.function(
+                _calling(traced, self._salt), input_signature=signature, autograph=False
+            )
+        return Merger(self._model, traced.graph)
+
+
+def _calling(traced: Any, salt: object) -> Callable[..., Any]:
+    copy = reseeding.reseeded(traced, salt)
+
+    def call(*arguments: Any) -> Any:
+        flat = batches.leaves(tf.nest.flatten(arguments, expand_composites=True))
+        copy.add_to_graph()
+        types = [each.dtype for each in copy.outputs]
+        outputs = tf.raw_ops.StatefulPartitionedCall(
+            args=[*flat, *traced.captured_inputs], Tout=types, f=copy
+        )
+        return tf.nest.pack_sequence_as(
+            traced.structured_outputs, list(outputs), expand_composites=True
+        )
+
+    return call
+
+
+@hide_from_autograph
+def with_class_weights(batch: Any, class_weight: Optional[Dict[int, float]]) -> Any:
+    if not class_weight:
+        return batch
+    x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+    one_hot = y.shape.rank > 1 and y.shape[-1] != 1
+    classes = (
+        tf.argmax(y, -1) if one_hot else tf.cast(y[..., 0] if y.shape.rank > 1 else y, tf.int64)
+    )
+    table = [float(class_weight.get(index, 1.0)) for index in range(int(max(class_weight)) + 2)]
+    by_class = tf.gather(table, tf.minimum(classes, len(table) - 1))
+    return x, y, by_class if weight is None else by_class * tf.cast(weight, tf.float32)
+
+
+def build_by_calling(model: Any, batch: Any) -> None:
+    """An eager step is not traced, so nothing else creates the weights before they are shared."""
+    if model.run_eagerly and not model.built and type(model).call is not keras.Model.call:
+        model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+
+
+def test_step(model: Any, spec: Any) -> Step:
+    return Step(
+        model, lambda batch: flat_logs(python_of(model.test_step)(batch)), spec, salt="test"
+    )

@@ -1,0 +1,99 @@
+"""Count, cut, compare and send batches, which are nested structures of tensors."""
+
+import hashlib
+from typing import Any, List, Optional, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.training.arrays import pack, unpack
+
+_SAMPLED_VALUES = 4096
+# Unlike GPUs round differently. Another vocabulary or another order differs by far more.
+_TOLERANCE = 1e-2
+
+
+def leaves(batch: Any) -> List[Any]:
+    return [each for each in tf.nest.flatten(batch) if each is not None]
+
+
+def _length(tensor: Any) -> Optional[int]:
+    shape = getattr(tensor, "shape", None)
+    return shape[0] if shape is not None and shape.rank else None
+
+
+def rows_in(batch: Any) -> int:
+    """Count the targets if there are any, because the inputs of a graph model are its nodes."""
+    has_targets = isinstance(batch, tuple) and len(batch) > 1 and leaves(batch[1])
+    return _length(leaves(batch[1] if has_targets else batch)[0]) or 1
+
+
+def can_be_cut(batch: Any) -> bool:
+    dense = all(isinstance(each, (tf.Tensor, tf.RaggedTensor)) for each in leaves(batch))
+    return dense and set(map(_length, leaves(batch))) == {rows_in(batch)}
+
+
+def cut(batch: Any, start: int, stop: int) -> Any:
+    with tf.device("/cpu:0"):
+        return tf.nest.map_structure(lambda each: None if each is None else each[start:stop], batch)
+
+
+def can_be_joined(one: Any, other: Any) -> bool:
+    pairs = zip(leaves(one), leaves(other))
+    return all(a.shape[1:].is_compatible_with(b.shape[1:]) for a, b in pairs)
+
+
+def joined(one: Any, other: Any) -> Any:
+    with tf.device("/cpu:0"):
+        return tf.nest.map_structure(
+            lambda a, b: None if a is None else tf.concat([a, b], 0), one, other
+        )
+
+
+def widened(spec: Any, batch: Any) -> Any:
+    """Return the narrowest spec that also takes this batch. With no spec, it takes only that."""
+    own = tf.nest.map_structure(tf.type_spec_from_value, batch)
+    if spec is None:
+        return own
+    return tf.nest.map_structure(lambda a, b: a.most_specific_common_supertype([b]) or a, spec, own)
+
+
+def summary(values: Any) -> List[Any]:
+    """Return a little JSON by which `alike` can tell whether two ranks hold the same values."""
+    found: List[Any] = []
+    for tensor in tf.nest.flatten(values, expand_composites=True):
+        if not tf.is_tensor(tensor) or tensor.dtype in (tf.variant, tf.resource):
+            continue
+        if not tensor.dtype.is_floating:
+            found.append(hashlib.sha256(tf.io.serialize_tensor(tensor).numpy()).hexdigest()[:16])
+            continue
+        flat = tf.reshape(tensor, [-1])
+        sample = tf.cast(flat[:: flat.shape[0] // _SAMPLED_VALUES | 1], tf.float64).numpy()
+        sample = np.clip(np.nan_to_num(sample), -1e30, 1e30)
+        mean = sample.mean() if sample.size else 0.0
+        signs = np.random.RandomState(0).choice([-1.0, 1.0], (8, sample.size))
+        scale = _TOLERANCE * np.linalg.norm(sample - mean) + 1e-5 * np.linalg.norm(sample)
+        projections = [*(signs @ (sample - mean)), mean * np.sqrt(sample.size)]
+        found.append([tensor.shape.as_list(), float(scale), list(map(float, projections))])
+    return found
+
+
+def alike(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    def close(a: Any, b: Any) -> bool:
+        if isinstance(a, str) or isinstance(b, str):
+            return bool(a == b)
+        return bool(a[0] == b[0] and np.allclose(a[2], b[2], rtol=0, atol=max(a[1], b[1])))
+
+    return len(one) == len(other) and all(map(close, one, other))
+
+
+def from_first_rank(batch: Any) -> Any:
+    """Return rank 0's batch. This rank's own only gives the structure."""
+    flat = tf.nest.flatten(batch, expand_composites=True)
+    places = [n for n, each in enumerate(flat) if tf.is_tensor(each) and each.dtype != tf.variant]
+    own = [np.frombuffer(tf.io.serialize_tensor(flat[n]).numpy(), np.uint8) for n in places]
+    received = unpack(collectives.broadcast_bytes(pack({"": own}))).get("", [])
+    for place, data in zip(places, received):
+        flat[place] = tf.io.parse_tensor(data.tobytes(), flat[place].dtype)
+    return tf.nest.pack_sequence_as(batch, flat, expand_composites=True)
