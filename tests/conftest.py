@@ -22,7 +22,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The longest files, longest first. Started late, one of them would keep a core busy by itself.
-LONGEST = "library auto resume slurm contract equivalence restarts blame bench checks".split()
+LONGEST = (
+    "training library files resume slurm contract equivalence restarts blame bench checks".split()
+)
 
 
 @pytest.hookimpl(tryfirst=True)

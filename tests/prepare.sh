@@ -66,6 +66,10 @@ environments() {
     .venv/bin/hvdlaunch setup --cpu "${mpi[@]}" || status=$?
     wait $!
     [ $status = 0 ] || return $status
+    # Keras 2 for this TensorFlow. It is only used where TF_USE_LEGACY_KERAS is set.
+    local version
+    version=$(.venv/bin/python -c 'from hvdlaunch.host.install.install import DEFAULT_TENSORFLOW as v; print(v)')
+    .venv/bin/pip install --quiet --no-deps "tf_keras==$version.*"
     [ "$(id -u)" = 0 ] || echo "The tests on SSH hosts make namespaces, so they need root." >&2
 }
 

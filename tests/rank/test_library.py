@@ -73,6 +73,15 @@ def test_finished_stages_and_several_optimizers_resume(agreed):
     assert after == before
 
 
+def test_a_model_that_its_first_call_builds_has_rank_0s_weights_and_resumes(agreed):
+    unbroken, *resumed = agreed("a_model_that_its_first_call_builds")
+    assert resumed == [pytest.approx(unbroken, abs=1e-6)] * 2
+
+
+def test_a_dropped_model_is_freed(agreed):
+    assert agreed("dropped_models") is True
+
+
 def test_fewer_rows_than_ranks(seen):
     assert [rank["tiny"] for rank in seen("rows")] == [[[[0]], [[7]]], [[[0]], []], [[[0]], []]]
 
@@ -104,6 +113,7 @@ def test_datasets_of_unequal_unknown_or_endless_length(agreed):
         ("different_models", "rank 1 has built a different model"),
         ("checkpoint_without_distribute", "call hl.distribute(model) first"),
         ("a_private_name_of_keras_is_gone", "lacks Model._gone, which hvdlaunch needs"),
+        ("a_vocabulary_from_a_shard", "the layer `words` has another vocabulary on rank 1"),
         ("generator", "cannot be shared out"),
         ("drift", "drifted apart by step 10"),
         ("drift", "on rank 2 differs"),

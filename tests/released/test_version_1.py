@@ -97,6 +97,14 @@ def test_a_stopped_run_resumes_to_the_same_weights(local, python):
     assert (record["id"], record["attempts"][0]) == (old["id"], old["attempts"][0])
 
 
+def test_a_run_stopped_under_auto_resumes_to_the_same_weights(local, horovod):
+    shutil.copytree(V1 / "auto/checkpoints", local.folder / "checkpoints")
+    shutil.copytree(V1 / "auto/run", local.folder / ".hvdlaunch/runs/stopped")
+    done = local.run("train", "--auto", "-np", "2", "--name", "stopped", V1 / "auto.py")
+    assert "resuming from" in done.err
+    assert json.loads(done.lines(0)[0]) == pytest.approx(released("auto/resumed.json"), abs=1e-5)
+
+
 def test_a_run_on_a_head_is_read_and_resumed(head, cluster):
     remote = shutil.copytree(V1 / "head/run", cluster["a"].home / ".hvdlaunch/runs/on-head")
     head.write(".hvdlaunch/runs/on-head/head.json", (V1 / "head/head.json").read_text())

@@ -1,6 +1,8 @@
 """Many small trials of the library in one launch. Each returns what this rank saw."""
 
+import gc
 import os
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -299,6 +301,62 @@ def resuming_stages_and_two_optimizers():
     before = stages(), pair()
     as_if_restarted()
     return before, (stages(), pair())
+
+
+@trial
+def a_model_that_its_first_call_builds():
+    class Lazy(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(2)
+
+        def call(self, inputs):
+            return self.dense(inputs)
+
+    def train(folder, epochs, wrap, seed=job.rank):
+        keras.utils.set_random_seed(seed)
+        model, optimizer = Lazy(), sgd(0.01)
+        training = hl.distribute(model, optimizer)
+
+        @wrap
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((model(x) - y) ** 2)
+            weights = model.trainable_weights
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+        as_if_restarted()
+        for epoch in training.epochs(hl.shard((X, Y), 8), epochs, hl.Checkpoint(folder)):
+            for batch in epoch:
+                step(*batch)
+        return flat(model)
+
+    ends = [train("lazy", 3, tf.function, seed=0)]
+    for name, wrap in (("graph", tf.function), ("eager", lambda step: step)):
+        train(name, 1, wrap)
+        ends.append(train(name, 3, wrap, seed=9))
+    return ends
+
+
+@trial
+def a_vocabulary_from_a_shard():
+    lookup = keras.layers.StringLookup(name="words")
+    lookup.adapt(["cat", "cat", "dog"] if job.rank else ["cat", "dog", "dog"])
+    model = keras.Sequential(
+        [keras.Input((), dtype="string"), lookup, keras.layers.Embedding(3, 2)]
+    )
+    compiled(model=model)[0].fit(np.array(["cat"] * 6, object), Y[:6], verbose=0)
+
+
+@trial
+def dropped_models():
+    model, _ = compiled()
+    model.fit(X, Y, verbose=0)
+    references = weakref.ref(model), weakref.ref(model.optimizer)
+    del model, _
+    keras.backend.clear_session()
+    gc.collect()
+    return [each() for each in references] == [None, None]
 
 
 @trial

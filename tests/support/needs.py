@@ -1,5 +1,6 @@
 """Things that tests need from the machine. A test without them is skipped, but fails in CI."""
 
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -18,6 +19,10 @@ def lacking(what):
 
 def program(name):
     return shutil.which(name, path=SYSTEM_PATH) or lacking(f"`{name}`; `make test` installs it")
+
+
+def package(name):
+    return importlib.util.find_spec(name) or lacking(f"{name}; `make test` installs it")
 
 
 def interpreter(environment):

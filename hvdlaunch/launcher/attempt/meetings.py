@@ -58,7 +58,11 @@ class Meetings:
         """If the ranks are at different sites, those with the lowest rank go first."""
         for _, meet in list(self._waiting.values()):
             there = self._at(meet)
-            if meet.among and there and there >= self._running.intersection(meet.among):
+            if (
+                meet.among
+                and there
+                and not any(self._will_come(n, meet) for n in set(meet.among) - there)
+            ):
                 yield self._release(there & set(meet.among))
         if self._waiting and not any(meet.among for _, meet in self._waiting.values()):
             first = self._waiting[min(self._waiting, key=lambda n: (self._waiting[n][1].phase, n))][
@@ -73,6 +77,12 @@ class Meetings:
             for rank, (_, theirs) in self._waiting.items()
             if (theirs.phase, theirs.site) == (meet.phase, meet.site)
         }
+
+    def _will_come(self, rank: int, meet: Meet) -> bool:
+        """An exception may have taken it out of the operation, and the script may have gone on."""
+        if rank in self._waiting:
+            return bool(self._waiting[rank][1].among)
+        return rank in self._running and self._phases[rank].number <= meet.phase
 
     def _has_passed(self, rank: int, meet: Meet) -> bool:
         return self._phases[rank].number > meet.phase or self._idle.get(rank, 0.0) >= _IDLE_SECONDS

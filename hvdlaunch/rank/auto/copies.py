@@ -50,15 +50,15 @@ def _copy(source: str, endings: List[str], destination: Optional[str]) -> None:
             os.replace(destination + ending + ".partial", destination + ending)
 
 
-def copy_where_missing(site: str, path: str) -> None:
-    path = disks.absolute(path)
+def copy_where_missing(site: str, given: str) -> None:
+    path = disks.absolute(given)
     writer = disks.meet_at(site + " disks", path).sharing[0]
     own = _endings(path) if lockstep.rank() == 0 else None
     lacks = writer == lockstep.rank() and not os.path.lexists(path)
     endings = lockstep.meet(site + " files", own, _everyone()).get(0)
     if endings is not None:
-        say(f"--auto: copying {os.path.relpath(path)} from rank 0 to the hosts that lack it")
-        if lacks and endings != [""]:
+        say(f"--auto: copying {given} from rank 0 to the hosts that lack it")
+        if lacks and list(endings) != [""]:
             os.makedirs(path)
         _copy(path, endings, path if lacks else None)
         lockstep.meet(site + " copied", None, _everyone())

@@ -71,7 +71,7 @@ class Dealer:
         self.position.update(batches=0, done=0, unread=0)
         """`batches` have begun in the pass, and `done` in the epoch. The last has `unread` rows."""
         self.totals: Any = None
-        self.is_exhausted = False
+        self.is_exhausted = self.has_short_batches = False
         self._in_update = 0, 0
         self._sizes: Deque[int] = collections.deque()  # of the batches that are being regrouped
         self._counted: Optional[int] = None
@@ -149,6 +149,7 @@ class Dealer:
         rows, begun = np.round(self.totals).astype(int).reshape(2, -1)
         begun = -(-begun * self._turn.of // size)  # Ranks with parts of their own count abreast.
         steps = np.count_nonzero(rows)
+        self.has_short_batches |= bool(self._cut or (rows % self.script_batch).any())
         self._in_update = int(rows.sum()), int(begun.sum())
         for step in range(steps):
             piece, ends = own[step] if step < len(own) else Piece(), step == steps - 1

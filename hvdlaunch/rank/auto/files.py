@@ -14,6 +14,7 @@ from hvdlaunch.rank.auto import lockstep, once, world
 from hvdlaunch.rank.hook.imports import after_import, replace_everywhere
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
+from hvdlaunch.shared.seeds import derive
 
 Arguments = Sequence[Any]
 Keywords = Dict[str, Any]
@@ -82,7 +83,9 @@ def install() -> None:
     route("builtins", "open", _open)
     io.open = builtins.open
     route("h5py", "File.__init__", _open_hdf5)
+    route("h5py", "File.close", _close_object)
     after_import("tensorflow", _route_record_writers)
+    route("tensorflow", "io.TFRecordWriter.close", _close_object)
     route("os", "system", _command)
     for name in ("call", "run"):
         route("subprocess", name, _command)
@@ -150,12 +153,26 @@ def _open(original: Any, name: str, arguments: Arguments, keywords: Keywords) ->
                 shutil.copyfile(path, copy)
             return os.open(copy, flags, 0o600)
 
-    return once.open_for_writing(
+    file, on_close = once.open_for_writing(
         site,
         path,
         real=lambda: original(*arguments, **keywords),
         private=lambda: original(*arguments, **{**keywords, "opener": open_copy}),
     )
+    # The layers above close the raw file last, also when the script merely drops them.
+    buffer = getattr(file, "buffer", file)
+    raw = getattr(buffer, "raw", buffer)
+    raw.close = functools.partial(_close, raw.close, on_close)
+    return file
+
+
+def _close(original: Any, on_close: Any) -> None:
+    original()
+    on_close()
+
+
+def _close_object(original: Any, name: str, arguments: Arguments, keywords: Keywords) -> None:
+    _close(lambda: original(*arguments), getattr(arguments[0], "hvdlaunch_on_close", lambda: None))
 
 
 def _knows_of_ranks() -> bool:
@@ -187,7 +204,8 @@ def _construct(
                 shutil.copyfile(path, copy)
             return at(copy)
 
-    once.open_for_writing(site, os.fsdecode(path), lambda: at(path), private)
+    _, on_close = once.open_for_writing(site, os.fsdecode(path), lambda: at(path), private)
+    vars(file)["hvdlaunch_on_close"] = on_close
 
 
 def _open_hdf5(original: Any, name: str, arguments: Arguments, keywords: Keywords) -> None:
@@ -245,11 +263,11 @@ def _command(original: Any, name: str, arguments: Arguments, keywords: Keywords)
         r"python|\.(py|sh)\b", str(command)
     ):
         return original(*arguments, **keywords)
-    site = f"{name} {caller.site} {command}"
+    site = f"{name} {caller.site} {derive(str(command))}"
     if name != "run":
-        return once.run_command(site, lambda: original(command, **keywords))
+        return once.run_command(site, str(command), lambda: original(command, **keywords))
     unchecked = {**keywords, "check": False}
-    status = once.run_command(site, lambda: original(command, **unchecked).returncode)
+    status = once.run_command(site, str(command), lambda: original(command, **unchecked).returncode)
     done = sys.modules["subprocess"].CompletedProcess(command, status)
     if keywords.get("check"):
         done.check_returncode()

@@ -80,12 +80,15 @@ def _fit(model: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitS
     listed = callbacks.flattened(arguments.callbacks)
     training = compat.attached(model) or AutoTraining(model)
     compat.attach(model, training)
+    stack.enter_context(compat.trainable_as_compiled(model))
     training.prepare(optimizers_of(model), listed, arguments.epochs)
     rows, held_out = arguments.data()
     source = _source(rows, arguments, arguments.batch_size, arguments.steps_per_epoch, False)
     stack.callback(source.close)
     dealer = _dealer(training, source, arguments.steps_per_epoch, seed)
-    validation = None if held_out is None else _validation(model, held_out, arguments, seed, stack)
+    validation = (
+        None if held_out is None else _validation(training, held_out, arguments, seed, stack)
+    )
     checkpoint = _checkpoint(listed, dealer.batches_per_step * training.group)
     _learn_disks(listed)
 
@@ -93,9 +96,9 @@ def _fit(model: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitS
         step = TrainStep(
             training, loop, source, dealer, arguments.class_weight, (seed, state.auto.fits)
         )
+        if checkpoint:
+            step.trace()  # which creates the variables that are to be restored
         snapshot = loop.resume()
-        with world.preserved():
-            proof.prove_one_model(model, source.sample)
         may_stop = callbacks.may_stop_mid_epoch(listed)
         listeners = callbacks.for_this_rank(
             model,
@@ -106,17 +109,16 @@ def _fit(model: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitS
             epochs=arguments.epochs,
             steps=dealer.batches_per_epoch,
         )
-        with compat.showing_graph(model, step.step.function):
-            logs = run_epochs(
-                model,
-                loop,
-                arguments,
-                listed,
-                listeners,
-                lambda epoch: step.through(epoch, listeners, may_stop),
-                (lambda: validation(listeners)) if validation else None,
-                snapshot,
-            )
+        logs = run_epochs(
+            model,
+            loop,
+            arguments,
+            listed,
+            listeners,
+            lambda epoch: step.through(epoch, listeners, may_stop),
+            (lambda: validation(listeners)) if validation else None,
+            snapshot,
+        )
     if isinstance(checkpoint, Backup):
         checkpoint.finish()
     listeners.on_train_end(logs=logs)
@@ -211,7 +213,11 @@ def _is_global_batch(model: Any) -> bool:
 
 
 def _validation(
-    model: Any, data: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitStack
+    training: AutoTraining,
+    data: Any,
+    arguments: FitArguments,
+    seed: int,
+    stack: contextlib.ExitStack,
 ) -> Validation:
     job, limit = init(), arguments.validation_steps
     size = arguments.validation_batch_size or job.batch_size or arguments.batch_size
@@ -219,7 +225,7 @@ def _validation(
     stack.callback(source.close)
     turn = Turn(0, 1) if source.is_own_part() else Turn(job.rank, job.size)
     source.prepare(turn)
-    return Validation(model, source, turn, limit and int(limit), seed)
+    return Validation(training, source, turn, limit and int(limit), seed)
 
 
 def _checkpoint(listed: Sequence[Any], batches_per_update: float) -> Optional[Checkpoint]:
@@ -230,20 +236,21 @@ def _checkpoint(listed: Sequence[Any], batches_per_update: float) -> Optional[Ch
     return next((Backup(each, batches_per_update) for each in backups), None)
 
 
-def _path_of(callback: Any) -> str:
-    return str(getattr(callback, "filepath", None) or callback.filename)
-
-
 def _learn_disks(listed: Sequence[Any]) -> None:
     """Between two batches the ranks do not meet, so they must know by then who saves."""
-    kinds = keras.callbacks.ModelCheckpoint, keras.callbacks.CSVLogger
-    paths = [_path_of(each) for each in listed if isinstance(each, kinds)]
+    paths = [
+        str(each.filepath) for each in listed if isinstance(each, keras.callbacks.ModelCheckpoint)
+    ]
     for path in ["any", *paths] if world.spans_hosts() else ():
         disks.learn(path)
 
 
 def _writes(callback: Any) -> bool:
     """Every rank runs ModelCheckpoint, since its saves happen once on each disk."""
-    if isinstance(callback, keras.callbacks.CSVLogger):
-        return disks.is_writer(_path_of(callback))
-    return isinstance(callback, keras.callbacks.ModelCheckpoint) or init().is_chief
+    if isinstance(callback, keras.callbacks.ModelCheckpoint):
+        return True
+    path = getattr(callback, "filename", None) or getattr(callback, "log_dir", None)
+    if not (path and lockstep.is_on()):
+        return init().is_chief
+    with lockstep.operation():
+        return disks.meet_at("callback", str(path)).sharing[0] == init().rank

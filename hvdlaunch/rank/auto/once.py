@@ -5,8 +5,8 @@ import functools
 import os
 import pathlib
 import re
+import sys
 import tempfile
-import weakref
 from typing import Any, Callable, Optional, Tuple, Type
 
 from hvdlaunch.rank.auto import disks, lockstep, world
@@ -82,30 +82,22 @@ def _decode(value: Any) -> Any:
     return tuple(map(_decode, value)) if isinstance(value, list) else value
 
 
-def open_for_writing(site: str, path: str, real: Action, private: Action) -> Any:
+def open_for_writing(site: str, path: str, real: Action, private: Action) -> Tuple[Any, Action]:
     """Open the real file on one rank of each disk, and a private one that vanishes on the others.
 
-    Once a rank has closed its file, it can read the real one.
+    Also return a function to call once it is closed. Every rank can then read the real one.
     """
-    opened = []
+    opened, meetings = [], [site + " closed"]
     perform(site, path, lambda: opened.append(real()))
-    with lockstep.operation():
-        file = opened[0] if opened else private()
-    reference, closed = weakref.ref(file), False
 
-    def close() -> None:
-        nonlocal closed
-        own = reference()
-        if own is not None:
-            type(own).close(own)
-        if not closed and lockstep.is_on() and lockstep.find_caller():
-            closed = True
+    def on_close() -> None:
+        if meetings and not sys.is_finalizing() and lockstep.is_on() and lockstep.find_caller():
             with lockstep.operation():
-                lockstep.meet(site + " closed")
+                lockstep.meet(meetings.pop())
                 disks.refresh(path)
 
-    file.close = close  # through a weak reference, so that dropping the file still closes it
-    return file
+    with lockstep.operation():
+        return opened[0] if opened else private(), on_close
 
 
 @contextlib.contextmanager
@@ -115,21 +107,25 @@ def private_path(like: str) -> Any:
         yield os.path.join(folder, os.path.basename(like))
 
 
-def run_command(site: str, action: Callable[[], int]) -> int:
-    """Run a command once on each host: first on rank 0's, since it may write to a shared disk."""
+def run_command(site: str, command: str, action: Callable[[], int]) -> int:
+    """Run a command once in each working directory, and return its status.
+
+    One that names a place outside may fill a host's own disk, so it runs on the other hosts too.
+    """
     with lockstep.operation():
-        hosts = lockstep.meet(site, os.environ.get("HOROVOD_HOSTNAME"))
-        ranks, own = sorted(hosts), lockstep.rank()
-        runner = min(rank for rank in ranks if hosts[rank] == hosts[own])
-        statuses = {}
-        for name, runs in ((" first", runner == ranks[0]), (" others", runner != ranks[0])):
-            status = None
-            try:
-                status = action() if runs and own == runner else None
-            finally:
-                met = lockstep.meet(site + name, status, ranks)
-            statuses.update({rank: each for rank, each in met.items() if each is not None})
-        return statuses[runner] if runner in statuses else action()
+        own, writers = lockstep.rank(), disks.meet_at(site, "any")
+        hosts = lockstep.meet(site + " hosts", os.environ.get("HOROVOD_HOSTNAME"), writers.ranks)
+        first = writers.sharing[0]
+        leaves = hosts.get(first) != hosts[own] and re.search(r"""(^|[\s'"=>])[/~$]""", command)
+        repeats = leaves and own == min(rank for rank in hosts if hosts[rank] == hosts[own])
+        status = action() if own == first else None
+        result: Optional[int] = lockstep.meet(site + " done", status, writers.ranks).get(first)
+        if result is None:
+            return action()
+        if repeats:
+            action()  # On a shared disk it may fail, since its work is done.
+        lockstep.meet(site + " repeated", None, writers.ranks)
+        return result
 
 
 def wrap(function: Callable[..., Any], handler: Callable[..., Any], *leading: Any) -> Any:

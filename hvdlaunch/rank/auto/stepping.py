@@ -1,18 +1,19 @@
 """Run the steps of an epoch, and let the callbacks see every batch that they would see alone."""
 
 import contextlib
+import functools
 from typing import Any, Dict, Iterator, Optional, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from hvdlaunch.rank.auto import lockstep, randomness, updates
+from hvdlaunch.rank.auto import lockstep, randomness, updates, world
 from hvdlaunch.rank.auto.dealer import Dealer, Work
 from hvdlaunch.rank.auto.sources import Source, Span
 from hvdlaunch.rank.auto.updates import AutoTraining
 from hvdlaunch.rank.hook.printing import warn
 from hvdlaunch.rank.hook.state import state
-from hvdlaunch.rank.keras import compat, step_sync, steps, variables
+from hvdlaunch.rank.keras import compat, proof, step_sync, steps, variables
 from hvdlaunch.rank.keras.epochs import agree_on_stopping
 from hvdlaunch.rank.keras.metrics import Logs, Totals
 from hvdlaunch.rank.tensorflow import batches, collectives
@@ -34,26 +35,17 @@ def _in_batches(source: Source, salt: object) -> Iterator[None]:
     source.end_epoch()
 
 
-class TrainStep:
+class _Traced:
     def __init__(
         self,
         training: AutoTraining,
-        loop: Loop,
         source: Source,
-        dealer: Dealer,
         class_weight: Optional[Dict[int, float]],
         salt: object,
     ) -> None:
         model = training.model
-        self._training, self._loop, self._source, self._dealer = training, loop, source, dealer
-        self._salt = salt
-        self._names: Sequence[str] = ()
-        self._filler = source.sample
-        if batches.can_be_cut(source.sample):
-            row = batches.cut(source.sample, 0, 1)
-            self._filler = (
-                row if batches.widened(source.spec, row) == source.spec else source.sample
-            )
+        self.names: Sequence[str] = ()
+        self.takes_one_row: Optional[bool] = None
         counter = compat.train_counter(model)
 
         def step(batch: Any, controls: Any, requests: Any, next_batch: Any) -> Any:
@@ -64,7 +56,7 @@ class TrainStep:
             if counter is not None:
                 begun = controls[updates.BATCHES] * controls[updates.ENDS_UPDATE]
                 counter.assign_add(tf.cast(begun, counter.dtype))
-            self._names = list(step_sync.scalars(logs))
+            self.names = list(step_sync.scalars(logs))
             training.reseed(next_batch)
             return step_sync.sync_step(requests, logs, controls[updates.LOG_WEIGHT]), logs
 
@@ -73,10 +65,47 @@ class TrainStep:
         steps.build_by_calling(model, source.sample)
         self.step = steps.Step(model, step, source.spec, more, salt)
 
+
+class TrainStep:
+    def __init__(
+        self,
+        training: AutoTraining,
+        loop: Loop,
+        source: Source,
+        dealer: Dealer,
+        class_weight: Optional[Dict[int, float]],
+        salt: object,
+    ) -> None:
+        self._training, self._loop, self._source, self._dealer = training, loop, source, dealer
+        self._class_weight, self._salt = class_weight, salt
+        self._traced: Any = None
+        self._has_begun = False
+
+    def trace(self) -> None:
+        options = self._source.spec, dict(self._class_weight or {}), self._dealer.batches_per_step
+        make = functools.partial(
+            _Traced, self._training, self._source, self._class_weight, self._salt
+        )
+        self._traced = self._traced or self._training.traced("train", options, make)
+
+    def _begin(self) -> None:
+        """As in Keras, the step is traced after the first callbacks, which may change the model."""
+        training = self._training
+        if not self._traced:
+            self.trace()
+            training.synchronise()
+            training.reseed(self._loop.batch)
+            training.announce()
+        with world.preserved():
+            proof.prove_one_model(training.model, self._source.sample)
+        self._has_begun = True
+
     def through(self, epoch: Epoch, listeners: Any, may_stop: bool) -> Logs:
         """A step's first batch begins before it. The others begin and end after it."""
         model, loop = self._training.model, self._loop
-        totals, logs = Totals(model, self.step.merger), {}
+        if not self._has_begun:
+            self._begin()
+        totals, logs = Totals(model, self._traced.step.merger), {}
         number = self._dealer.position["done"]
         with _in_batches(self._source, (self._salt, epoch.number)), contextlib.closing(
             iter(epoch)
@@ -104,12 +133,15 @@ class TrainStep:
         requests = np.concatenate([loop.requests(), work.upcoming])
         more = work.controls, requests, np.int64(loop.batch + 1)
         if work.piece.rows:
-            result, own = self.step(work.piece.data, *more)
+            result, own = self._traced.step(work.piece.data, *more)
             totals.add({}, work.piece.rows, own)
         else:
             result = self._run_without_rows(more)
-        status = step_sync.read(result, self._names, len(work.upcoming))
+        status = step_sync.read(result, self._traced.names, len(work.upcoming))
         loop.check(status)
+        if self._training.model.run_eagerly and not self._dealer.position["done"]:
+            # Only now is it known which optimizers it uses.
+            self._training.announce()
         if work.controls[updates.ENDS_UPDATE]:
             self._dealer.totals = np.array(status.sums)
             for rate in self._training.rates:
@@ -118,31 +150,38 @@ class TrainStep:
 
     def _run_without_rows(self, more: Any) -> Any:
         """The rank must take part in the update, but its metrics and statistics must not move."""
-        kept = [*self.step.merger.states, *variables.statistics(self._training.model)]
-        with variables.preserved(kept):
-            try:
-                return self.step(self._filler, *more)[0]
-            except (tf.errors.InvalidArgumentError, ValueError):
-                if self._filler is self._source.sample:
-                    raise
-            self._filler = self._source.sample  # The script's code has its batch size written in.
-            return self.step(self._filler, *more)[0]
+        step = self._traced.step
+        with variables.preserved(
+            [*step.merger.states, *variables.statistics(self._training.model)]
+        ):
+            return step(self._filler(), *more)[0]
+
+    def _filler(self) -> Any:
+        """Return one row, unless the script's code may need a whole batch."""
+        traced, sample, spec = self._traced, self._source.sample, self._source.spec
+        row = batches.cut(sample, 0, 1) if batches.can_be_cut(sample) else None
+        if row is None or batches.widened(spec, row) != spec:
+            return sample
+        if traced.takes_one_row is None and not self._dealer.has_short_batches:
+            traced.takes_one_row = not self._training.model.run_eagerly and traced.step.can_take(
+                row
+            )
+        return row if self._dealer.has_short_batches or traced.takes_one_row else sample
 
 
 class Validation:
     """No collective runs until the end, so the ranks may take different numbers of steps."""
 
     def __init__(
-        self, model: Any, source: Source, turn: Turn, limit: Optional[int], seed: int
+        self, training: AutoTraining, source: Source, turn: Turn, limit: Optional[int], seed: int
     ) -> None:
-        self._model, self._source, self._turn, self._limit = model, source, turn, limit
+        self._training, self._source, self._turn, self._limit = training, source, turn, limit
         self._seed, self._passes = seed, 0
-        self._step: Optional[steps.Step] = None
 
     def __call__(self, listeners: Any) -> Logs:
-        model, turn = self._model, self._turn
-        self._step = self._step or steps.test_step(model, self._source.spec)
-        totals, logs = Totals(model, self._step.merger), {}
+        model, turn, spec = self._training.model, self._turn, self._source.spec
+        step = self._training.traced("test", spec, lambda: steps.test_step(model, spec))
+        totals, logs = Totals(model, step.merger), {}
         self._passes += 1
         listeners.on_test_begin()
         model.reset_metrics()
@@ -151,7 +190,7 @@ class Validation:
         with _in_batches(self._source, ("validation", self._seed, self._passes)):
             for batch in self._source.read(Span(self._seed, self._passes, 0, self._limit, turn)):
                 listeners.on_test_batch_begin(seen)
-                own = self._step(batch)
+                own = step(batch)
                 logs = {name: float(value) for name, value in step_sync.scalars(own).items()}
                 totals.add({}, batches.rows_in(batch), own)
                 listeners.on_test_batch_end(seen, logs)

@@ -3,23 +3,22 @@
 import collections
 import contextlib
 import functools
-from typing import Any, Counter, Dict, Iterator, List, Sequence, Tuple
+from typing import Any, Callable, Counter, Dict, Iterator, List, Sequence, Tuple
 
 import tensorflow as tf
 
 from hvdlaunch.rank.auto.rate import ScriptRate, gain_for
 from hvdlaunch.rank.hook.state import state
-from hvdlaunch.rank.keras import compat, step_sync
+from hvdlaunch.rank.keras import compat, step_sync, variables
 from hvdlaunch.rank.keras.gradients import Reducer
 from hvdlaunch.rank.keras.training import Choices, Training, accumulation_of
 from hvdlaunch.rank.tensorflow.exchange import Exchange
-from hvdlaunch.rank.training.checkpoint_files import Snapshot
+from hvdlaunch.rank.training.checkpoint_files import AUTO_CHECKPOINT_FORMAT, Snapshot
 from hvdlaunch.shared.rates import Batch, Scaling
 
 # The places in the variable through which the dealer steers a step.
 GRADIENT_WEIGHT, LOG_WEIGHT, ENDS_UPDATE, BATCHES, PRESENCE = range(5)
 CONTROLS = 5
-_CHECKPOINT_FORMAT = 2  # Its optimizers hold the script's rate, and count the script's batches.
 
 
 def controls() -> Any:
@@ -75,6 +74,7 @@ class AutoTraining(Training):
     def __init__(self, model: Any) -> None:
         super().__init__(model, Choices())
         self._gain: Any = None
+        self._steps: Dict[str, Tuple[Any, Any]] = {}
         self._pace = Scaling(Batch(1)), 1.0, 1
 
     @property
@@ -85,12 +85,22 @@ class AutoTraining(Training):
         """--lr replaces the rate of a model's first optimizer. Others keep their ratio to it."""
         self.group = min(map(accumulation_of, optimizers))
         self._gain = self._gain or gain_for(optimizers[0], callbacks, epochs)
-        self.optimizers = []
+        listed, self.optimizers = self.optimizers, []
+        if listed and listed[0] is optimizers[0]:  # It keeps those that its step turned out to use.
+            optimizers = variables.distinct([*optimizers, *listed])
         for optimizer in optimizers:
             self._take_over(optimizer)
         self.forget_graphs()
         controls()
         self.synchronise()
+
+    def traced(self, kind: str, options: Any, trace: Callable[[], Any]) -> Any:
+        """Return the train or the test step. As in Keras, it lasts until the next compile()."""
+        getattr(self.model, f"make_{kind}_function")()  # which traces nothing
+        key = getattr(self.model, f"{kind}_function"), options
+        if kind not in self._steps or self._steps[kind][0] != key:
+            self._steps[kind] = key, trace()
+        return self._steps[kind][1]
 
     def set_pace(self, scaling: Scaling, batches_per_update: float, updates_per_epoch: int) -> None:
         self._pace = scaling, batches_per_update, updates_per_epoch
@@ -126,7 +136,7 @@ class AutoTraining(Training):
     def announce(self) -> None:
         """A GAN's compile() leaves an optimizer that it never uses."""
         reducers = list(map(compat.attached, self.optimizers))
-        for reducer in [each for each in reducers if each.is_used] or reducers[:1]:
+        for reducer in [each for each in reducers if each.is_used]:
             reducer.rate.announce()
 
     def reseed(self, batch: Any) -> None:
@@ -134,4 +144,4 @@ class AutoTraining(Training):
         step_sync.set_counters(self.model, tf.cast(batch, tf.int64))
 
     def snapshot(self, state: Dict[str, Any]) -> Snapshot:
-        return super().snapshot({**state, "format": _CHECKPOINT_FORMAT})
+        return super().snapshot({**state, "format": AUTO_CHECKPOINT_FORMAT})

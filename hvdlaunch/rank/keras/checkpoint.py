@@ -14,7 +14,7 @@ from hvdlaunch.rank.keras.compat import keras
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.training import checkpoint_files as files
-from hvdlaunch.rank.training.checkpoint_files import CHECKPOINT_FORMAT, Name, Snapshot
+from hvdlaunch.rank.training.checkpoint_files import AUTO_CHECKPOINT_FORMAT, Name, Snapshot
 from hvdlaunch.rank.training.errors import JobError, ScriptError
 from hvdlaunch.shared.protocol import reports
 
@@ -75,7 +75,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
             if data:
                 snapshot = Snapshot.decode(data)
                 self.last = os.path.join(self.directory, str(name))
-                if snapshot.state["format"] > CHECKPOINT_FORMAT:
+                if snapshot.state["format"] > AUTO_CHECKPOINT_FORMAT:
                     raise JobError(f"{self.last} is from a newer hvdlaunch", "upgrade hvdlaunch")
                 return snapshot
         if os.path.normpath(self.directory) == os.path.normpath(setting("must_resume", "/")):

@@ -38,6 +38,9 @@ LIBRARY = (
     Private("Model", "_flatten_layers"),
     Private("Model", "_assert_weights_created", (2,)),
     Private("Model", "_train_counter", (2,)),
+    Private("Model", "_compiled_trainable_state", (2,)),
+    Private("Model", "_get_trainable_state", (2,)),
+    Private("Model", "_set_trainable_state", (2,)),
     Private("callbacks.EarlyStopping", "_set_monitor_op", (3,)),
 )
 HOROVOD_FIXES = (
@@ -156,6 +159,22 @@ def showing_graph(model: Any, function: Any) -> Iterator[None]:
         yield
     finally:
         vars(model)["train_tf_function"] = before
+
+
+@contextlib.contextmanager
+def trainable_as_compiled(model: Any) -> Iterator[None]:
+    """Keras 2 trains the layers that were trainable when the model was compiled."""
+    now = {} if KERAS_3 else model._get_trainable_state()
+    differs = now and any(
+        now.get(layer, was) != was for layer, was in model._compiled_trainable_state.items()
+    )
+    if differs:
+        model._set_trainable_state(model._compiled_trainable_state)
+    try:
+        yield
+    finally:
+        if differs:
+            model._set_trainable_state(now)
 
 
 def is_built(optimizer: Any) -> bool:

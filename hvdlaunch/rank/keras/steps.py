@@ -60,6 +60,16 @@ class Step:
         self._trace(batches.widened(self._spec, batch))
         return self.function(batch, *more)
 
+    def can_take(self, batch: Any) -> bool:
+        """Trace it for exactly this shape, to learn whether the script's code fits that."""
+        try:
+            tf.function(self._step).get_concrete_function(
+                batches.widened(None, batch), *self._more_specs
+            )
+        except (TypeError, ValueError):
+            return False
+        return True
+
     def _trace(self, spec: Any) -> Merger:
         own_seeds = set()
 

@@ -13,6 +13,8 @@ import numpy as np
 from hvdlaunch.rank.training.arrays import pack, unpack
 
 CHECKPOINT_FORMAT = 1
+AUTO_CHECKPOINT_FORMAT = 2
+"""Under --auto, the optimizers hold the script's rate and count the script's batches."""
 _STAGES_KEPT = 10
 _NAME = re.compile(r"(\d+)-step-(\d+)-fit-(\d+)-run-([\w-]+)\.npz")
 
