@@ -78,7 +78,11 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
                 if snapshot.state["format"] > AUTO_CHECKPOINT_FORMAT:
                     raise JobError(f"{self.last} is from a newer hvdlaunch", "upgrade hvdlaunch")
                 return snapshot
-        if os.path.normpath(self.directory) == os.path.normpath(setting("must_resume", "/")):
+        is_expected = os.path.normpath(self.directory) == os.path.normpath(
+            setting("must_resume", "/")
+        )
+        only_earlier_loops_saved = eligible and all(name.stage < self._stage for name in eligible)
+        if is_expected and not only_earlier_loops_saved:
             raise JobError(
                 f"no checkpoint is in reach: the run has saved some in {self.directory}, but "
                 "no host that is left has one",

@@ -4,7 +4,7 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Set
 
 import numpy as np
 
-from hvdlaunch.rank.keras.compat import raw
+from hvdlaunch.rank.keras.compat import KERAS_3, raw
 
 Rule = Callable[..., Any]
 _PASSING = ("Identity", "Cast")
@@ -23,10 +23,11 @@ def _constant(stacked: Any, axis: int) -> Any:
 
 def parts_of(metric: Any) -> Iterator[Any]:
     """Keras 3 keeps the metrics that compile() was given inside one."""
-    inner = getattr(metric, "metrics", None) if _is_built_in(metric) else None
-    for each in inner or ():
-        yield from parts_of(each)
-    if inner is None:
+    is_container = KERAS_3 and _is_built_in(metric) and hasattr(metric, "metrics")
+    if is_container:
+        for each in metric.metrics:
+            yield from parts_of(each)
+    else:
         yield metric
 
 

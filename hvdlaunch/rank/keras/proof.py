@@ -46,6 +46,13 @@ def prove_one_model(model: Any, batch: Any) -> None:
     compare_vocabularies(model)
     inputs = batches.from_first_rank(batch)
     inputs = inputs[0] if isinstance(inputs, tuple) else inputs
+    # A resume gives each rank its own batch statistics back.
+    with variables.preserved(variables.statistics(model)):
+        variables.average(variables.statistics(model))
+        _compare_outputs(model, inputs)
+
+
+def _compare_outputs(model: Any, inputs: Any) -> None:
     first = _outputs(model, inputs)
     if _first_difference(first, range(len(first))) is None:
         return

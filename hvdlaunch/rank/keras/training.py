@@ -254,10 +254,7 @@ class Training:
             variables.broadcast(state, "optimizer")
 
     def average_statistics(self) -> None:
-        statistics = variables.statistics(self.model)
-        if statistics and init().size > 1:
-            stacked = collectives.gather_arrays(variables.read(statistics))
-            variables.write(statistics, [variables.mean_over_ranks(each) for each in stacked])
+        variables.average(variables.statistics(self.model))
 
     def snapshot(self, state: Dict[str, Any]) -> Snapshot:
         """Changes nothing, so that a checkpoint at any step leaves the run's course alone."""

@@ -20,13 +20,16 @@ def distinct(variables: Iterable[Any]) -> List[Any]:
 
 def weights(model: Any) -> List[Any]:
     """Without the state of random generators, which must differ between ranks."""
-    if not model.built and not KERAS_3:  # which refuses to list those of an unbuilt model
-        return distinct(
+    if KERAS_3 or model.built:
+        found = model.weights
+    else:
+        found = (
             [*model.trainable_weights, *model.non_trainable_weights]
             if compat.has_weights(model)
             else []
         )
-    return distinct(model.weights)
+    # Keras 2 also lists a handle on each lookup table, which is no variable.
+    return distinct(each for each in found if hasattr(each, "shape"))
 
 
 def of_optimizer(optimizer: Any) -> List[Any]:
@@ -96,6 +99,11 @@ def broadcast(variables: Sequence[Any], what: str) -> None:
     data = collectives.broadcast_bytes(pack({"": read(variables)}) if job.is_chief else b"")
     if not job.is_chief:
         write(variables, unpack(data).get("", []))
+
+
+def average(variables: Sequence[Any]) -> None:
+    if variables and init().size > 1:
+        write(variables, list(map(mean_over_ranks, collectives.gather_arrays(read(variables)))))
 
 
 def mean_over_ranks(stacked: Any) -> Any:
