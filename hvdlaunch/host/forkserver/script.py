@@ -56,7 +56,7 @@ def run(rank: Forked, initial: Dict[str, str]) -> None:
     if "__mp_main__" in sys.modules:  # under which multiprocessing's children know it
         sys.modules["__mp_main__"] = main
     vars(main).update(__builtins__=builtins, __annotations__={})
-    startup.wake()
+    startup.install()
     try:
         if target[0] == "-m":
             vars(runpy)["_run_module_as_main"](target[1])

@@ -1,21 +1,21 @@
 """Python runs this at the start of every process of a rank, from the bundle on its PYTHONPATH.
 
 It must cost nothing and change nothing in a process that does not train, so it only leaves a
-finder that wakes the hook when TensorFlow, Keras or Horovod is first imported. Only `--auto`
+finder that installs the hook when TensorFlow, Keras or Horovod is first imported. Only `--auto`
 starts at once.
 """
 
 import os
 import sys
 
-_WAKERS = ("tensorflow", "horovod", "keras", "tf_keras")
+_LIBRARIES = ("tensorflow", "horovod", "keras", "tf_keras")
 
 
-class _Tripwire:
+class _FirstImport:
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         others = (
             [finder for finder in sys.meta_path if id(finder) != id(self)]
-            if name in _WAKERS
+            if name in _LIBRARIES
             else sys.meta_path
         )
         if len(others) < len(sys.meta_path):
@@ -25,7 +25,7 @@ class _Tripwire:
 
             from hvdlaunch.rank.hook import startup
 
-            startup.wake()
+            startup.install()
             return importlib.util.find_spec(name)  # now through the hook's own finder
         return None
 
@@ -57,7 +57,7 @@ def _begin_auto() -> None:
 
 if __name__ == "sitecustomize":
     if "HVDLAUNCH_SOCKET" in os.environ:
-        sys.meta_path.insert(0, _Tripwire())  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _FirstImport())  # type: ignore[arg-type]
     _run_the_shadowed_one()
     if os.environ.get("HVDLAUNCH_AUTO") and "HVDLAUNCH_SOCKET" in os.environ:
         _begin_auto()

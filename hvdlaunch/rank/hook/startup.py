@@ -19,7 +19,7 @@ from hvdlaunch.shared.protocol import reports
 from hvdlaunch.shared.protocol.wire import HOROVOD_THREAD, STACK_SIGNAL_OFFSET
 
 _TRACEBACK_CHARACTERS = 16000
-# Where each generation of Keras applies gradients: module, class and method.
+# Where each version of Keras applies gradients: module, class and method.
 _OPTIMIZERS = (
     ("keras.src.optimizers.base_optimizer", "BaseOptimizer", "apply"),
     ("keras.src.optimizers.optimizer", "_BaseOptimizer", "apply_gradients"),
@@ -40,7 +40,7 @@ _FIXES = {
 }
 
 
-def wake() -> None:
+def install() -> None:
     _report_exceptions()
     _offer_stacks(joining=False)
     watchdog.install()

@@ -61,7 +61,7 @@ def for_this_rank(
 
 
 def may_stop_mid_epoch(callbacks: Sequence[Any]) -> bool:
-    """Whether any rank has a callback that runs after each batch, and is not Keras's own."""
+    """Tell whether any rank has a callback of the script's own that runs after each batch."""
 
     def watches_batches(callback: Any) -> bool:
         methods = (getattr(callback, name) for name in ("on_train_batch_end", "on_batch_end"))

@@ -155,7 +155,7 @@ class Checkpoint(keras.callbacks.Callback):  # type: ignore[misc]
         )
 
     def _fetch(self, name: Name, holders: List[int]) -> Optional[bytes]:
-        """A valid copy from any disk, which the disks without one then get."""
+        """Return a valid copy from any disk, and write it to the disks that lack one."""
         job = init()
         data = files.read_valid(self.directory, name) if job.rank in holders else None
         valid = collectives.gather(data is not None)

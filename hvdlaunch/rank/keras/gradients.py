@@ -40,7 +40,7 @@ class _Group:
         self._zero = tf.Variable(0.0, trainable=False)
 
     def conform(self, gradient: Any, weight: Any, sparse: bool) -> Any:
-        """The gradient in the form that all ranks agreed on, with zeros for a missing one."""
+        """Return the gradient in the form that all ranks use, or zeros for a missing one."""
         if gradient is None:
             shape = [1, *weight.shape[1:]] if sparse else weight.shape
             gradient = tf.fill(shape, tf.cast(self._zero, weight.dtype))

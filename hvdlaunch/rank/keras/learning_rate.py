@@ -58,7 +58,7 @@ def peak(schedule: Callable[[Any], Any]) -> float:
 
 
 def tidy(rate: Any) -> float:
-    """The decimal that a float32 was written as."""
+    """Return the decimal that a float32 was written as."""
     return float(str(np.float32(rate)))
 
 
@@ -97,7 +97,7 @@ class Rate:
         self._derive()
 
     def _take_over(self) -> float:
-        """Returns the rate that the script gave the optimizer."""
+        """Return the rate that the script gave the optimizer."""
         written = compat.written_rate(self._optimizer)
         if isinstance(written, Schedule):
             own = peak(written)
@@ -118,7 +118,7 @@ class Rate:
 
     @property
     def current(self) -> float:
-        """The rate of the next update."""
+        """Return the rate of the next update."""
         if self._variable is not None:
             return tidy(self._variable.numpy())
         return tidy(compat.written_rate(self._optimizer)(self._optimizer.iterations))
@@ -142,7 +142,7 @@ class Rate:
         self._derive()
 
     def advance(self) -> None:
-        """Runs after every update, as part of the graph."""
+        """Advance the warm-up after an update, as part of the graph."""
         if self.warmup_epochs:
             self._notice_changes()
             every = getattr(self._optimizer, "gradient_accumulation_steps", None) or 1
@@ -173,7 +173,7 @@ class Rate:
 
     @contextlib.contextmanager
     def unscaled(self, pretend: Optional[float] = None) -> Iterator[None]:
-        """While a model is saved or loaded. Files hold the level, which is then scaled once."""
+        """Wrap saving and loading. Files hold the level, which is then scaled once."""
         if self._is_unscaled:
             yield
             return

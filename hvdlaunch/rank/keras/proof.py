@@ -120,6 +120,7 @@ def compare_vocabularies(model: Any) -> None:
         return
     layers = compat.all_layers(model)
     if init().data:
+        gc.collect()
         layers += [each for each in gc.get_objects() if issubclass(type(each), keras.layers.Layer)]
     own: Dict[str, str] = {}
     for layer in layers:

@@ -91,13 +91,13 @@ class Training:
 
     @property
     def learning_rate(self) -> float:
-        """The rate of the next update."""
+        """Return the rate of the next update."""
         return self.rates[0].current
 
     def epochs(
         self, data: Shard, epochs: int, checkpoint: Optional[Checkpoint] = None
     ) -> Iterator[Epoch]:
-        """The epochs that are left, each yielding this rank's batches.
+        """Yield the epochs that are left. Each yields this rank's batches.
 
         Between batches it checkpoints, drains, and checks that the ranks still agree.
         """

@@ -19,7 +19,7 @@ def distinct(variables: Iterable[Any]) -> List[Any]:
 
 
 def weights(model: Any) -> List[Any]:
-    """Without the state of random generators, which must differ between ranks."""
+    """Return the weights, without the state of random generators, which differs by rank."""
     if KERAS_3 or model.built:
         found = model.weights
     else:
@@ -45,7 +45,7 @@ def of_metrics(model: Any) -> List[Any]:
 
 
 def statistics(model: Any) -> List[Any]:
-    """Batch normalisation's moving averages, which each rank updates from its own batches."""
+    """Return batch normalisation's moving averages, which each rank updates by itself."""
     return distinct(
         getattr(layer, name)
         for layer in compat.all_layers(model)

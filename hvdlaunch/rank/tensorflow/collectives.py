@@ -19,7 +19,7 @@ _CHUNK_BYTES = 64 << 20
 
 
 def size_of(among: Any) -> int:
-    """Of a process set. A rank that is not in it is alone."""
+    """Return the size of a process set. A rank that is not in it is alone."""
     return int(among.size()) if among.included() else 1
 
 
@@ -34,7 +34,7 @@ def _own_scope() -> Iterator[None]:
 
 
 def means(tensors: Sequence[Any], name: str, half: bool = False, among: Any = ALL) -> List[Any]:
-    """The means over the ranks, of tensors of one type. With `half` they travel as float16."""
+    """Average tensors of one type over the ranks. With `half` they travel as float16."""
     size, dtype = size_of(among), tensors[0].dtype
     if size == 1:
         return list(tensors)
@@ -94,7 +94,7 @@ def gather_bytes(data: bytes, among: Any = ALL) -> List[bytes]:
 
 
 def gather(value: Any, among: Any = ALL) -> List[Any]:
-    """Every rank's value, which must fit JSON."""
+    """Return every rank's value, which must fit JSON."""
     return [json.loads(data.decode()) for data in gather_bytes(json.dumps(value).encode(), among)]
 
 
@@ -112,6 +112,6 @@ def broadcast_bytes(data: bytes, root: int = 0) -> bytes:
 
 
 def gather_arrays(arrays: Sequence[Any]) -> List[Any]:
-    """Each array stacked with its counterparts, by rank."""
+    """Stack each array with its counterparts, by rank."""
     ranks = [unpack(data).get("", []) for data in gather_bytes(pack({"": arrays}))]
     return [np.stack(versions) for versions in zip(*ranks)]

@@ -72,7 +72,7 @@ class Shard:
             channel.report(reports.Applied(options=[f"data.{name}" for name in _names_of(source)]))
 
     def __len__(self) -> int:
-        """Batches in an epoch on this rank. For training it is the same on every rank."""
+        """Count this rank's batches in an epoch. For training, all ranks have as many."""
         if self._evaluation:
             return self.evaluation_steps()
         return self.steps(init().accumulate)
@@ -86,7 +86,7 @@ class Shard:
         return self.batches(self.passes - 1, init().accumulate)
 
     def steps(self, group: int, done: int = 0, limit: Optional[int] = None) -> int:
-        """Batches left after `done` rows of the whole job. They come in whole groups."""
+        """Count the batches left after `done` rows of the whole job. They come in whole groups."""
         size = (self.batch_size or 1) * group
         most = None if limit is None else max(0, -(-limit // group) - done // (size * init().size))
         bounds = [] if most is None else [most]
@@ -101,7 +101,7 @@ class Shard:
     def batches(
         self, number: int, group: int, done: int = 0, limit: Optional[int] = None
     ) -> Iterator[Any]:
-        """The training batches of pass `number`. `group` of them make one update."""
+        """Return the training batches of pass `number`. `group` of them make one update."""
         steps = self.steps(group, done, limit)
         if self._source.rows is not None:
             return _iterate(self._training_set(number, group, done, steps))
@@ -125,7 +125,7 @@ class Shard:
         )
 
     def evaluation_batches(self) -> Any:
-        """Every row on exactly one rank, in order. Ranks may differ by one batch."""
+        """Put every row on exactly one rank, in order. Ranks may differ by one batch."""
         self.evaluation_steps()  # which refuses an endless source
         rows = self._source.stream(None, 0, self._source.rows or 0, self._turn)
         return self._batched(rows, self._in_batches)
@@ -202,14 +202,14 @@ def _iterate(dataset: Any) -> Iterator[Any]:
 
 
 def _names_of(source: Source) -> List[str]:
-    """The launcher's manifests that a rank's own data comes from: those named, else any."""
+    """Return the --data names that a rank's own data comes from, or all if that is unknown."""
     shards = {os.path.realpath(path): name for name, path in init().data.items()}
     named = [shards[path] for path in map(os.path.realpath, source.paths) if path in shards]
     return named or list(shards.values())
 
 
 def is_launchers_shard(source: Source) -> bool:
-    """Whether these rows are a shard from --data, or as many as one has."""
+    """Tell whether these rows are a shard from --data, or as many as one has."""
     shards = set(map(os.path.realpath, init().data.values()))
     if source.paths:
         return bool(shards.intersection(map(os.path.realpath, source.paths)))
@@ -221,7 +221,7 @@ def is_launchers_shard(source: Source) -> bool:
 
 
 def _is_local(source: Source, copies: List[Any], lenient: bool) -> bool:
-    """Whether each rank holds its own part already, and not a copy of the whole."""
+    """Tell whether each rank holds its own part already, and not a copy of the whole."""
     if all(from_launcher for _, _, from_launcher in copies):
         return True
     odd = [rank for rank, copy in enumerate(copies) if copy[:2] != copies[0][:2]]
@@ -254,7 +254,7 @@ def shard(
     evaluation: bool = False,
     sharded: Optional[bool] = None,
 ) -> Shard:
-    """This rank's batches of `data`. Every rank must make this call.
+    """Return this rank's batches of `data`. Every rank must make this call.
 
     `data` is arrays, a list of files or records, a manifest's path, or an unbatched Dataset.
     `load` turns one row into an example, and runs only on this rank's rows. With `evaluation`,

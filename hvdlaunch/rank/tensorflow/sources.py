@@ -25,7 +25,7 @@ class Turn(NamedTuple):
 
 
 def permutation(seed: Tuple[int, int], rows: int) -> Any:
-    """RandomState, because its sequence is the same in every version of NumPy."""
+    """RandomState gives the same sequence in every version of NumPy."""
     return np.random.RandomState(list(seed)).permutation(rows)
 
 
@@ -61,7 +61,7 @@ class Arrays:
         return self.look_up(places[: self.rows])
 
     def stream(self, seed: Optional[Tuple[int, int]], start: int, stop: int, turn: Turn) -> Any:
-        """This rank's turns among the rows from `start` to `stop`, wrapping around."""
+        """Return this rank's turns among the rows from `start` to `stop`, wrapping around."""
         rows = self.rows or 1
         places = np.arange(start + turn.own, stop, turn.of) % rows
         return tf.data.Dataset.from_tensor_slices(

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def pack(groups: Dict[str, Sequence[Any]]) -> bytes:
-    """Lists of arrays as an .npz file, with keys such as `model/0`."""
+    """Return lists of arrays as an .npz file, with keys such as `model/0`."""
     file = io.BytesIO()
     np.savez(
         file,

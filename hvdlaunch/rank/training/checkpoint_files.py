@@ -56,7 +56,7 @@ def listing(folder: str) -> List[Name]:
 
 
 def read_valid(folder: str, name: Name) -> Optional[bytes]:
-    """The file's content, unless it is cut short or fails its checksums."""
+    """Return the file's content, unless it is cut short or fails its checksums."""
     try:
         with open(os.path.join(folder, str(name)), "rb") as file:
             data = file.read()
@@ -76,7 +76,7 @@ def read_valid(folder: str, name: Name) -> Optional[bytes]:
 
 
 def write(folder: str, name: Name, data: bytes, writer: int) -> Optional[str]:
-    """Returns why it failed, if it did."""
+    """Return why it failed, if it did."""
     partial = os.path.join(folder, f".partial-{name.run}-{writer}")
     try:
         os.makedirs(folder, exist_ok=True)

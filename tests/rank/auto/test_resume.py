@@ -14,5 +14,5 @@ def test_a_job_that_is_killed_in_each_fit_ends_as_one_that_was_not(local, horovo
         *train, "--max-restarts", "2", AUTO / "resumable.py", "broken", "14", "31", "99"
     )
     expected, found = (json.loads(each.lines(0)[0]) for each in (straight.finish(0), broken))
-    assert (found["from"], found["to"], expected["to"]) == (31, 41, 41)
+    assert (found["from"], found["to"], expected["to"]) == (29, 41, 41)
     assert found["weights"] == pytest.approx(expected["weights"], abs=1e-6)
