@@ -6,13 +6,15 @@ from typing import Any, Optional, Sequence
 
 import tensorflow as tf
 
-from hvdlaunch.rank.auto import disks, lockstep, randomness, sources, world
+from hvdlaunch.rank.auto import randomness, world
 from hvdlaunch.rank.auto.backup import Backup
 from hvdlaunch.rank.auto.compat import eager_seeds
-from hvdlaunch.rank.auto.dealer import Cut, Dealer
+from hvdlaunch.rank.auto.data import sources
+from hvdlaunch.rank.auto.data.dealer import Cut, Dealer
+from hvdlaunch.rank.auto.data.sequences import Sequence as SequenceSource
+from hvdlaunch.rank.auto.data.sources import Source
+from hvdlaunch.rank.auto.files import disks, lockstep
 from hvdlaunch.rank.auto.joining import join
-from hvdlaunch.rank.auto.sequences import Sequence as SequenceSource
-from hvdlaunch.rank.auto.sources import Source
 from hvdlaunch.rank.auto.stepping import TrainStep, Validation
 from hvdlaunch.rank.auto.updates import AutoTraining
 from hvdlaunch.rank.hook import channel

@@ -7,7 +7,9 @@ import sys
 from typing import Any
 
 from hvdlaunch.errors import HostError
-from hvdlaunch.rank.auto import compat, files, lockstep, recording, saving, world
+from hvdlaunch.rank.auto import compat, world
+from hvdlaunch.rank.auto.data import recording
+from hvdlaunch.rank.auto.files import lockstep, routing, saving
 from hvdlaunch.rank.hook import watchdog
 from hvdlaunch.rank.hook.imports import after_import, hide_from_autograph
 from hvdlaunch.rank.hook.printing import say, warn_once
@@ -45,7 +47,7 @@ def install() -> None:
         after_import(package, _intercept)
     saving.install_for_tensorflow()
     if setting("size") != "1":
-        files.install()
+        routing.install()
         state.auto.meets = not is_child  # A child may run beside others, or on one rank only.
         if state.auto.meets:
             lockstep.report_phase()

@@ -7,9 +7,10 @@ from typing import Any, Dict, Iterator, Optional, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdlaunch.rank.auto import lockstep, randomness, updates, world
-from hvdlaunch.rank.auto.dealer import Dealer, Work
-from hvdlaunch.rank.auto.sources import Source, Span
+from hvdlaunch.rank.auto import randomness, updates, world
+from hvdlaunch.rank.auto.data.dealer import Dealer, Work
+from hvdlaunch.rank.auto.data.sources import Source, Span
+from hvdlaunch.rank.auto.files import lockstep
 from hvdlaunch.rank.auto.updates import AutoTraining
 from hvdlaunch.rank.hook.printing import warn
 from hvdlaunch.rank.hook.state import state

@@ -9,7 +9,8 @@ import inspect
 import re
 from typing import Any, Dict, NamedTuple, Optional
 
-from hvdlaunch.rank.auto import compat, lockstep, world
+from hvdlaunch.rank.auto import compat, world
+from hvdlaunch.rank.auto.files import lockstep
 from hvdlaunch.rank.hook.imports import after_import, hide_from_autograph
 
 _OPERATION = re.compile(r"([a-z_]+)_dataset(_v\d)?")
@@ -73,7 +74,7 @@ def _renew_each_iteration(module: Any) -> None:
     @functools.wraps(original)
     def iterate(dataset: Any) -> Any:
         if compat.is_eager() and world.is_seeded_by_the_run():
-            from hvdlaunch.rank.auto import pipeline
+            from hvdlaunch.rank.auto.data import pipeline
 
             dataset = pipeline.with_new_draws(dataset)
         return original(dataset)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.rank.auto import compat, randomness, world
-from hvdlaunch.rank.auto.pipeline import Pipeline
+from hvdlaunch.rank.auto.data.pipeline import Pipeline
 from hvdlaunch.rank.keras.compat import KERAS_3
 from hvdlaunch.rank.tensorflow import batches, collectives, sources
 from hvdlaunch.rank.tensorflow.job import init

@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Se
 import tensorflow as tf
 
 from hvdlaunch.rank.auto import compat
-from hvdlaunch.rank.auto.recording import Stage, stage_of
+from hvdlaunch.rank.auto.data.recording import Stage, stage_of
 from hvdlaunch.rank.tensorflow import reseeding
 from hvdlaunch.shared.seeds import derive
 

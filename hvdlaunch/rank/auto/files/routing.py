@@ -10,7 +10,8 @@ import shutil
 import sys
 from typing import Any, Dict, NamedTuple, Optional, Sequence, Tuple, Type
 
-from hvdlaunch.rank.auto import lockstep, once, world
+from hvdlaunch.rank.auto import world
+from hvdlaunch.rank.auto.files import lockstep, once
 from hvdlaunch.rank.hook.imports import after_import, replace_everywhere
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
@@ -247,7 +248,7 @@ def _exists(original: Any, name: str, arguments: Arguments, keywords: Keywords) 
         if not answers[0] or all(answers.values()):
             return answers[0]
         if "tensorflow" in sys.modules and len(answers) == setting("size", 1, int):
-            from hvdlaunch.rank.auto import copies
+            from hvdlaunch.rank.auto.files import copies
 
             copies.copy_where_missing(site, path)
         return original(*arguments, **keywords)

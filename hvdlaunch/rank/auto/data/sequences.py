@@ -7,7 +7,7 @@ import signal
 from typing import Any, Deque, Iterator
 
 from hvdlaunch.rank.auto import randomness, world
-from hvdlaunch.rank.auto.sources import Source, Span, is_repeated, python_batch, spec_of
+from hvdlaunch.rank.auto.data.sources import Source, Span, is_repeated, python_batch, spec_of
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras.compat import KERAS_3
 from hvdlaunch.rank.keras.epochs import FitArguments

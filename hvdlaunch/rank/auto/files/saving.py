@@ -6,8 +6,9 @@ import os
 import sys
 from typing import Any, Optional
 
-from hvdlaunch.rank.auto import compat, disks, lockstep, once, world
-from hvdlaunch.rank.auto.files import Arguments, Keywords, Target, route
+from hvdlaunch.rank.auto import compat, world
+from hvdlaunch.rank.auto.files import disks, lockstep, once
+from hvdlaunch.rank.auto.files.routing import Arguments, Keywords, Target, route
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.imports import replace_everywhere
 from hvdlaunch.rank.hook.settings import setting
@@ -94,7 +95,7 @@ def _load(
             if len(came) == setting("size", 1, int) and (
                 world.spans_hosts() or len(set(came.values())) > 1
             ):
-                from hvdlaunch.rank.auto import copies
+                from hvdlaunch.rank.auto.files import copies
 
                 path = stack.enter_context(copies.as_on_the_first_rank(site, path))
                 if len(arguments) > target.place:

@@ -9,7 +9,8 @@ import sys
 import tempfile
 from typing import Any, Callable, Optional, Tuple, Type
 
-from hvdlaunch.rank.auto import disks, lockstep, world
+from hvdlaunch.rank.auto import world
+from hvdlaunch.rank.auto.files import disks, lockstep
 from hvdlaunch.rank.hook.imports import hide_from_autograph
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state

@@ -5,7 +5,7 @@ import os
 import re
 from typing import Dict, List, NamedTuple, Optional
 
-from hvdlaunch.rank.auto import lockstep
+from hvdlaunch.rank.auto.files import lockstep
 from hvdlaunch.rank.hook.state import state
 
 

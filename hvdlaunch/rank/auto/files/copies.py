@@ -6,7 +6,7 @@ import os
 import tempfile
 from typing import Iterator, List, Optional
 
-from hvdlaunch.rank.auto import disks, lockstep
+from hvdlaunch.rank.auto.files import disks, lockstep
 from hvdlaunch.rank.hook.printing import say
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.shared.checksums import checksum

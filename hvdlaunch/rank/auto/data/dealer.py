@@ -14,7 +14,7 @@ from typing import Any, Deque, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 
-from hvdlaunch.rank.auto.sources import Source, Span
+from hvdlaunch.rank.auto.data.sources import Source, Span
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.tensorflow import batches, collectives
 from hvdlaunch.rank.tensorflow.job import init

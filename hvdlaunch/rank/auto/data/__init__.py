@@ -1,0 +1,1 @@
+"""Deal out the data that a script gives to `fit`."""

@@ -1,0 +1,1 @@
+"""Give all ranks one set of files."""
