@@ -18,7 +18,7 @@ from hvdlaunch.rank.auto.joining import join
 from hvdlaunch.rank.auto.stepping import TrainStep, Validation
 from hvdlaunch.rank.auto.updates import AutoTraining
 from hvdlaunch.rank.hook import channel
-from hvdlaunch.rank.hook.printing import say_once
+from hvdlaunch.rank.hook.printing import say_once, warn_once
 from hvdlaunch.rank.hook.settings import given, setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import callbacks, compat, proof
@@ -45,6 +45,9 @@ def fit(original: Any, model: Any, *positional: Any, **keywords: Any) -> Any:
     own = [int(arguments.initial_epoch), int(arguments.epochs), _seed()]
     first_epoch, epochs, seed = collectives.gather(own)[0]
     arguments = arguments._replace(initial_epoch=first_epoch, epochs=epochs)
+    for name in ("steps_per_epoch", "validation_steps"):
+        if getattr(arguments, name) == -1:  # which Keras 2 takes for all of the data
+            arguments = arguments._replace(**{name: None})  # type: ignore[arg-type]
     state.auto.fits += 1
     randomness.realign()
     with contextlib.ExitStack() as stack:
@@ -68,6 +71,13 @@ def _join(model: Any) -> None:
         f"--auto: {job.size} ranks, {where}, start from rank 0's weights and average their "
         "gradients. What fit() is given is dealt out among them"
     )
+    if job.data and job.size > 1:
+        warn_once(
+            "with --data, the script reads only its rank's part. A label map or statistics that it "
+            "builds from that part differ between the ranks, and evaluate() and predict() outside "
+            "fit() cover only that part\n  fix: build them from the whole file, or leave out "
+            "--data, since --auto shares out what fit() is given"
+        )
     applied = ["lr", "accumulate", "warmup_epochs", "batch_size"]
     channel.report(reports.Applied([*applied, *(f"data.{name}" for name in job.data)]))
 
@@ -245,6 +255,10 @@ def _learn_disks(listed: Sequence[Any]) -> None:
     ]
     for path in ["any", *paths] if world.spans_hosts() else ():
         disks.learn(path)
+    if paths:
+        own = [disks.absolute(path).partition("{")[0] for path in paths]
+        first = collectives.gather(own)[0]
+        state.auto.private = tuple(each for each in own if each not in first)
 
 
 def _writes(callback: Any) -> bool:

@@ -2,12 +2,12 @@
 
 import contextlib
 import functools
-from typing import Any, Dict, Iterator, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, Optional, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from hvdlaunch.rank.auto import randomness, updates, world
+from hvdlaunch.rank.auto import counters, randomness, updates, world
 from hvdlaunch.rank.auto.data.dealer import Dealer, Work
 from hvdlaunch.rank.auto.data.sources import Source, Span
 from hvdlaunch.rank.auto.files import lockstep
@@ -36,6 +36,15 @@ def _in_batches(source: Source, salt: object) -> Iterator[None]:
     source.end_epoch()
 
 
+def _tell(callback: Callable[..., Any], *arguments: Any) -> None:
+    """Every rank makes the same calls to the callbacks, although it has batches of its own."""
+    before, state.auto.in_callbacks = state.auto.in_callbacks, True
+    try:
+        callback(*arguments)
+    finally:
+        state.auto.in_callbacks = before
+
+
 class _Traced:
     def __init__(
         self,
@@ -51,11 +60,12 @@ class _Traced:
 
         def step(batch: Any, controls: Any, requests: Any, next_batch: Any) -> Any:
             updates.controls().assign(controls)
+            begun = controls[updates.BATCHES] * controls[updates.ENDS_UPDATE]
             with training.in_step():
                 train_step = steps.python_of(model.train_step)
                 logs = steps.flat_logs(train_step(steps.with_class_weights(batch, class_weight)))
+                counters.catch_up(begun, training.operations)
             if counter is not None:
-                begun = controls[updates.BATCHES] * controls[updates.ENDS_UPDATE]
                 counter.assign_add(tf.cast(begun, counter.dtype))
             self.names = list(step_sync.scalars(logs))
             training.reseed(next_batch)
@@ -80,6 +90,7 @@ class TrainStep:
         self._training, self._loop, self._source, self._dealer = training, loop, source, dealer
         self._class_weight, self._salt = class_weight, salt
         self._traced: Any = None
+        self._train_function: Any = None
         self._has_begun = False
 
     def trace(self) -> None:
@@ -87,16 +98,20 @@ class TrainStep:
         make = functools.partial(
             _Traced, self._training, self._source, self._class_weight, self._salt
         )
-        self._traced = self._traced or self._training.traced("train", options, make)
+        self._traced = self._training.traced("train", options, make)
+        self._train_function = self._training.model.train_function
+
+    def _trace_and_share(self) -> None:
+        self.trace()
+        self._training.synchronise()
+        self._training.reseed(self._loop.batch)
+        self._training.announce()
 
     def _begin(self) -> None:
         """As in Keras, the step is traced after the first callbacks, which may change the model."""
         training = self._training
         if not self._traced:
-            self.trace()
-            training.synchronise()
-            training.reseed(self._loop.batch)
-            training.announce()
+            self._trace_and_share()
         with world.preserved():
             proof.prove_one_model(training.model, self._source.sample)
         self._has_begun = True
@@ -113,14 +128,17 @@ class TrainStep:
         ) as works:  # type: ignore[type-var]
             for work in works:
                 if work.batches:
-                    listeners.on_train_batch_begin(number)
+                    _tell(listeners.on_train_batch_begin, number)
+                if model.train_function is not self._train_function:  # A callback has remade it.
+                    self._trace_and_share()
+                    totals = Totals(model, self._traced.step.merger)
                 logs = self._run(work, totals)
                 for later in range(work.batches):
                     if later and model.stop_training:
                         break
                     if later:
-                        listeners.on_train_batch_begin(number + later)
-                    listeners.on_train_batch_end(number + later, dict(logs))
+                        _tell(listeners.on_train_batch_begin, number + later)
+                    _tell(listeners.on_train_batch_end, number + later, dict(logs))
                 number += work.batches
                 if may_stop:
                     agree_on_stopping(model, loop)
@@ -190,16 +208,16 @@ class Validation:
 
         with _in_batches(self._source, ("validation", self._seed, self._passes)):
             for batch in self._source.read(Span(self._seed, self._passes, 0, self._limit, turn)):
-                listeners.on_test_batch_begin(seen)
+                _tell(listeners.on_test_batch_begin, seen)
                 own = step(batch)
                 logs = {name: float(value) for name, value in step_sync.scalars(own).items()}
                 totals.add({}, batches.rows_in(batch), own)
-                listeners.on_test_batch_end(seen, logs)
+                _tell(listeners.on_test_batch_end, seen, logs)
                 seen += 1
             counts = collectives.gather(seen)
             for other in range(seen, sum(counts) if turn.of > 1 else max(counts)):
-                listeners.on_test_batch_begin(other)  # Other ranks have run these.
-                listeners.on_test_batch_end(other, logs)
+                _tell(listeners.on_test_batch_begin, other)  # Other ranks have run these.
+                _tell(listeners.on_test_batch_end, other, logs)
         logs = totals.as_keras_logs_them()
         listeners.on_test_end(logs)
         return logs

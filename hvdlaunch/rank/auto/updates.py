@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from typing import Any, Callable, Counter, Dict, Iterator, List, Sequence, Tuple
+from typing import Any, Callable, Counter, Dict, Iterator, List, Sequence, Set, Tuple
 
 import tensorflow as tf
 
@@ -73,7 +73,8 @@ class _WeightedReducer(Reducer):
 class AutoTraining(Training):
     def __init__(self, model: Any) -> None:
         super().__init__(model, Choices())
-        self._gain: Any = None
+        self.operations: Set[Any] = set()
+        """What the optimizers have added to the graph of the step that is being traced."""
         self._steps: Dict[str, Tuple[Any, Any]] = {}
         self._pace = Scaling(Batch(1)), 1.0, 1
 
@@ -82,9 +83,9 @@ class AutoTraining(Training):
         return [compat.attached(optimizer).rate for optimizer in self.optimizers]
 
     def prepare(self, optimizers: Sequence[Any], callbacks: Sequence[Any], epochs: int) -> None:
-        """--lr replaces the rate of a model's first optimizer. Others keep their ratio to it."""
+        """--lr replaces the rate of the script's first optimizer. Others keep their ratio to it."""
         self.group = min(map(accumulation_of, optimizers))
-        self._gain = self._gain or gain_for(optimizers[0], callbacks, epochs)
+        state.auto.gain = state.auto.gain or gain_for(optimizers[0], callbacks, epochs)
         listed, self.optimizers = self.optimizers, []
         if listed and listed[0] is optimizers[0]:  # It keeps those that its step turned out to use.
             optimizers = variables.distinct([*optimizers, *listed])
@@ -110,7 +111,7 @@ class AutoTraining(Training):
     def _take_over(self, optimizer: Any) -> None:
         if not compat.attached(optimizer):
             accumulate = accumulation_of(optimizer)
-            compat.attach(optimizer, _WeightedReducer(optimizer, accumulate, self._gain))
+            compat.attach(optimizer, _WeightedReducer(optimizer, accumulate, state.auto.gain or 1))
         self.optimizers.append(optimizer)
 
     @contextlib.contextmanager
@@ -122,6 +123,7 @@ class AutoTraining(Training):
             yield
         finally:
             state.auto.training = None
+            self.operations.clear()
 
     def apply(self, original: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
         """Stand in for the optimizer's own method, inside train_step."""
@@ -131,7 +133,13 @@ class AutoTraining(Training):
                 self.rates[-1].begin_fit(*self._pace)
         reducer = compat.attached(optimizer)
         reducer.original = functools.partial(original, optimizer)
-        return reducer.apply(*arguments, **keywords)
+        if tf.executing_eagerly():
+            return reducer.apply(*arguments, **keywords)
+        graph = tf.compat.v1.get_default_graph()
+        before = len(graph.get_operations())
+        result = reducer.apply(*arguments, **keywords)
+        self.operations.update(graph.get_operations()[before:])
+        return result
 
     def announce(self) -> None:
         """A GAN's compile() leaves an optimizer that it never uses."""

@@ -20,6 +20,8 @@ class AutoState:
         """The script has made a MirroredStrategy."""
         self.training: Any = None
         """The `AutoTraining` whose step is being traced or run eagerly."""
+        self.gain: Optional[float] = None
+        """The factor that turns the rate of the script's first optimizer into --lr."""
         self.controls: Any = None
         self.updates: Any = None
         """The variable that counts the updates of the optimizer that was last used."""
@@ -33,11 +35,13 @@ class AutoState:
         self.generators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.metrics: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-        self.meets = self.in_batches = self.in_operation = False
+        self.meets = self.in_batches = self.in_callbacks = self.in_operation = False
         self.phase = 0
         self.mounts: List[str] = []
         self.disks: Dict[str, int] = {}
         """For each mount point, the lowest rank that shares it with this one."""
+        self.private: Tuple[str, ...] = ()
+        """Beginnings of paths that are not those of rank 0, such as a folder from mkdtemp."""
         self.written: Set[str] = set()
         self.paths_asked: Dict[str, Set[str]] = {}
 

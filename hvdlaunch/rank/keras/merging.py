@@ -23,7 +23,7 @@ def _constant(stacked: Any, axis: int) -> Any:
 
 def parts_of(metric: Any) -> Iterator[Any]:
     """Keras 3 keeps the metrics that compile() was given inside one."""
-    is_container = KERAS_3 and _is_built_in(metric) and hasattr(metric, "metrics")
+    is_container = KERAS_3 and is_built_in(metric) and hasattr(metric, "metrics")
     if is_container:
         for each in metric.metrics:
             yield from parts_of(each)
@@ -31,13 +31,13 @@ def parts_of(metric: Any) -> Iterator[Any]:
         yield metric
 
 
-def _is_built_in(metric: Any) -> bool:
+def is_built_in(metric: Any) -> bool:
     return str(type(metric).update_state.__module__).startswith(("keras.", "tf_keras."))
 
 
 def rules_for(metric: Any, graph: Any) -> Optional[List[Rule]]:
     """Return a rule for each of the metric's variables, or None if they cannot be combined."""
-    if _is_built_in(metric):
+    if is_built_in(metric):
         return [np.sum] * len(metric.variables)
     if graph is None or not metric.variables:
         return None
@@ -45,7 +45,7 @@ def rules_for(metric: Any, graph: Any) -> Optional[List[Rule]]:
     handles = [inside.get(id(raw(each).handle)) for each in metric.variables]
     users: List[List[Any]] = [[] if each is None else each.consumers() for each in handles]
     written = [own for own in users if any(op.type != "ReadVariableOp" for op in own)]
-    from_state = _downstream([op for own in written for op in own if op.type == "ReadVariableOp"])
+    from_state = downstream([op for own in written for op in own if op.type == "ReadVariableOp"])
     rules = []
     for own in users:
         found = {_rule_of(op, own, from_state) for op in own if op.type != "ReadVariableOp"}
@@ -59,22 +59,22 @@ def rules_for(metric: Any, graph: Any) -> Optional[List[Rule]]:
 def _rule_of(write: Any, users: List[Any], from_state: Set[Any]) -> Optional[Rule]:
     """What is added to the state must not depend on the state, as it does in a running mean."""
     if write.type in _ADDING:
-        return None if _source(write.inputs[-1]) in from_state else np.sum
+        return None if source(write.inputs[-1]) in from_state else np.sum
     if write.type != "AssignVariableOp":
         return None
-    combination = _source(write.inputs[1])
-    new = [op for op in map(_source, combination.inputs) if op not in users]
+    combination = source(write.inputs[1])
+    new = [op for op in map(source, combination.inputs) if op not in users]
     is_update = len(combination.inputs) == 2 and len(new) == 1 and new[0] not in from_state
     return _COMBINING.get(combination.type) if is_update else None
 
 
-def _source(tensor: Any) -> Any:
+def source(tensor: Any) -> Any:
     while tensor.op.type in _PASSING:
         tensor = tensor.op.inputs[0]
     return tensor.op
 
 
-def _downstream(operations: List[Any]) -> Set[Any]:
+def downstream(operations: List[Any]) -> Set[Any]:
     found = set(operations)
     for op in operations:
         new = {user for output in op.outputs for user in output.consumers()} - found

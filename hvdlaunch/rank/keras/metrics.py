@@ -47,7 +47,8 @@ class Merger:
         }
 
     @contextlib.contextmanager
-    def merged(self) -> Iterator[None]:
+    def merged(self, lasting: bool = False) -> Iterator[None]:
+        """With `lasting`, the metrics that Keras resets before their next update stay merged."""
         rules: Dict[int, merging.Rule] = {}
         for metric in self._metrics():
             rules.update(zip(map(id, metric.variables), self._rules_for(metric) or ()))
@@ -58,7 +59,16 @@ class Merger:
             states, [np.asarray(rules[id(v)](s, axis=0)) for v, s in zip(states, stacks)]
         )
         yield
-        variables.write(states, own)
+        kept = self._states_that_are_reset() if lasting else set()
+        for each, value in zip(states, own):
+            if id(each) not in kept:
+                variables.write([each], [value])
+
+    def _states_that_are_reset(self) -> Set[int]:
+        if type(self._model).reset_metrics is not keras.Model.reset_metrics:
+            return set()
+        parts = (part for each in self._model.metrics for part in merging.parts_of(each))
+        return {id(v) for part in parts if merging.is_built_in(part) for v in part.variables}
 
     def _rules_for(self, metric: Any) -> Optional[List[merging.Rule]]:
         if id(metric) not in self._rules:
@@ -103,12 +113,12 @@ class Totals:
 
     def as_keras_logs_them(self, last_step: Optional[Logs] = None) -> Logs:
         """Return the model's metrics if the step returns just those, or else its last values."""
-        results, tracked, _ = self._combine()
+        results, tracked, _ = self._combine(lasting=True)
         logs = {**_mean_over_ranks(self._last, self._last_examples), **(last_step or {}), **tracked}
         listed = {name: each for name, each in results.items() if name[0] != " "}
         return listed if listed.keys() == logs.keys() else logs
 
-    def _combine(self) -> Any:
+    def _combine(self, lasting: bool = False) -> Any:
         """Return the metrics, the logs that are a metric under any name, and the unused metrics."""
         own = self._merger.results() if self._examples else {}
         same = {
@@ -120,7 +130,7 @@ class Totals:
             for name, value in ((name, np.asarray(value)) for name, value in self._last.items())
         }
         everyone = [each for each in collectives.gather(same) if each]
-        with self._merger.merged():
+        with self._merger.merged(lasting):
             merged = self._merger.results()
             idle = {metric.name for metric in self._model.metrics if _is_idle(metric)}
         results = _mean_over_ranks(merged, self._examples)

@@ -114,9 +114,11 @@ def with_class_weights(batch: Any, class_weight: Optional[Dict[int, float]]) -> 
         return batch
     x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
     one_hot = y.shape.rank > 1 and y.shape[-1] != 1
-    classes = (
-        tf.argmax(y, -1) if one_hot else tf.cast(y[..., 0] if y.shape.rank > 1 else y, tf.int64)
-    )
+    if one_hot:
+        classes = tf.argmax(y, -1)
+    else:
+        labels = tf.cast(y[..., 0] if y.shape.rank > 1 else y, tf.float32)
+        classes = tf.cast(tf.round(labels), tf.int64)
     table = [float(class_weight.get(index, 1.0)) for index in range(int(max(class_weight)) + 2)]
     by_class = tf.gather(table, tf.minimum(classes, len(table) - 1))
     return x, y, by_class if weight is None else by_class * tf.cast(weight, tf.float32)

@@ -40,6 +40,7 @@ def test_it_says_what_it_did(launch):
     assert "learning rate 0.04 = 0.02 x 2" in launch.err
     assert "keeps its share, because it is a generator" in launch.err
     assert "runs at the speed of one GPU" in launch.err
+    assert "draws from Python's or NumPy's generator in several threads" in launch.err
 
 
 def test_a_short_epoch_goes_on_where_the_last_one_ended(launch):
@@ -54,7 +55,18 @@ def test_a_short_epoch_goes_on_where_the_last_one_ended(launch):
 
 
 @pytest.mark.parametrize(
-    "source", ["arrays", "loaded", "filtered", "sequence", "workers", "cursor", "generator"]
+    "source",
+    [
+        "arrays",
+        "loaded",
+        "filtered",
+        "sequence",
+        "workers",
+        "cursor",
+        "at the end",
+        "drawing",
+        "generator",
+    ],
 )
 def test_an_epoch_has_every_row_and_repeats_fewer_than_there_are_ranks(launch, source):
     first, second = by_epoch(
@@ -67,7 +79,7 @@ def test_an_epoch_has_every_row_and_repeats_fewer_than_there_are_ranks(launch, s
 
 def test_each_rank_loads_only_its_share(launch):
     for rank in launch.seen("rows_of_each_source"):
-        assert all(count < 0.7 * 2 * 75 for count in rank["loads"])
+        assert all(count < 0.75 * 2 * 75 for count in rank["loads"])
 
 
 @pytest.mark.parametrize(
@@ -186,6 +198,20 @@ def test_a_bare_loop_is_refused_at_once_with_lines_that_work(local, horovod):
     local.write("train.py", changed)
     done = local.run("train", "-np", "2", "train.py")
     assert done.lines(0) == done.lines(1) == ["step"] * 36 + ["[1.0, 1.0]"]
+
+
+def test_lr_keeps_the_ratio_between_the_rates_of_two_models(local, horovod):
+    local.write(
+        "train.py",
+        "import keras, numpy as np\nfor rate in (0.01, 0.0001):\n"
+        "    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer='zeros')\n"
+        "    model = keras.Sequential([layer])\n"
+        "    model.compile(keras.optimizers.SGD(rate), lambda _, output: -output)\n"
+        "    model.fit(np.ones((1, 1)), np.ones(1), verbose=0)\n"
+        "    print(f'{layer.kernel.numpy().item():.4f}')",
+    )
+    options = ("--auto", "-np", "1", "--lr", "0.02", "--lr-scaling", "none")
+    assert local.run("train", *options, "train.py").lines() == ["0.0200", "0.0002"]
 
 
 def test_a_script_cannot_choose_another_ranks_gpu(local, horovod):

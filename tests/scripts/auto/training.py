@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import tempfile
 import weakref
 
 import numpy as np
@@ -134,7 +135,7 @@ def same_with_a_batch_size_in_the_code_and_class_weights():
         def call(self, inputs):
             return tf.reshape(inputs, [8, 4]) if RANK else inputs
 
-    labels = (Y[:72] > 0).astype("float32")
+    labels = np.where(Y[:72] > 0, 0.95, 0.05).astype("float32")
     return fitted(
         X[:72], labels, BATCH, model=compiled(None, Rigid()), class_weight={0: 3.0, 1: 1.0}
     )
@@ -168,6 +169,65 @@ def same_counts_and_rates():
 
     fitted(X[:67], Y[:67], 8, callbacks=[Counter()], validation_data=(X[:20], Y[:20]))
     return seen
+
+
+@trial
+def same_with_counters_in_the_step():
+    """The batch is the same alone. One counter is compared with a number, which it must meet."""
+
+    class Counting(keras.Sequential):
+        def train_step(self, batch):
+            plain.assign_add(1.0)
+            self.weight.assign(self.weight + 0.5)
+            tested.assign_add(1)
+            met.assign(met | tf.equal(tested, 3))
+            return super().train_step(batch)
+
+    plain, tested, met = (tf.Variable(each, trainable=False) for each in (0.0, 0, False))
+    model = Counting([network()])
+    model.weight = model.add_weight(name="weight", shape=(), initializer="zeros", trainable=False)
+    model.compile("adam", "mse")
+    fitted(X[:67], Y[:67], 8, model=model)
+    return [each.numpy() * 1.0 for each in (plain, model.weight, met, model.optimizer.iterations)]
+
+
+@trial
+def same_when_a_callback_remakes_the_step():
+    def freeze(epoch, logs):
+        if epoch == 1:
+            model.layers[0].trainable = False
+            model.compile(optimizers.SGD(RATE / 2), "mae")
+            model.make_train_function(force=True)
+
+    model = compiled()
+    freezing = callbacks.LambdaCallback(on_epoch_begin=freeze)
+    return fitted(X, Y, BATCH, model=model, epochs=3, callbacks=[freezing])
+
+
+@trial
+def same_metric_objects_after_fit():
+    counts = keras.metrics.TruePositives()
+    steps = {} if KERAS_3 else {"steps_per_epoch": -1}
+    rows = dataset(X, Y > 0).batch(BATCH)
+    return fitted(rows, model=compiled(metrics=[counts]), epochs=1, **steps), counts.result()
+
+
+@trial
+def same_files_between_batches():
+    def note(batch, logs):
+        with open(f"batches-{TIMES}.txt", "a") as file:
+            file.write(f"{batch}\n")
+
+    with tempfile.TemporaryDirectory() as private:
+        paths = f"often-{TIMES}/{{batch}}/a.weights.h5", private + "/{batch}.weights.h5"
+        saving = [
+            callbacks.ModelCheckpoint(each, save_weights_only=True, save_freq=2) for each in paths
+        ]
+        fitted(X, Y, 8, callbacks=[*saving, callbacks.LambdaCallback(on_batch_end=note)])
+        saved = len(os.listdir(private))
+    dataset().save(f"rows-{TIMES}")
+    rows = tf.data.Dataset.load(f"rows-{TIMES}")
+    return saved, len(list(rows)), *np.loadtxt(f"batches-{TIMES}.txt")
 
 
 class Extreme(keras.metrics.Metric):
@@ -234,6 +294,24 @@ def rows_of_each_source():
             self.place += 1
             return super().__getitem__(self.place % len(self))
 
+    class ShufflingAtTheEnd(Batches):
+        def __getitem__(self, index):
+            batch = super().__getitem__(index)
+            if index == len(self) - 1:
+                np.random.shuffle(self.order)
+            return batch
+
+    class WithAGenerator(Batches):
+        def __getitem__(self, index):
+            self.generator.rand(index**2)
+            return super().__getitem__(index)
+
+        def on_epoch_end(self):
+            self.generator.shuffle(self.order)
+
+    drawing = WithAGenerator(ROWS, ROWS, 8)
+    drawing.generator = np.random.RandomState(0)
+
     def generate():
         while True:
             order = random.sample(range(75), 75)
@@ -254,10 +332,24 @@ def rows_of_each_source():
                 Shuffling(ROWS, ROWS, 8, **options if KERAS_3 else {}), **{} if KERAS_3 else options
             ),
             "cursor": Watcher().epochs(Cursor(ROWS, ROWS, 8)),
+            "at the end": Watcher().epochs(ShufflingAtTheEnd(ROWS, ROWS, 8), shuffle=False),
+            "drawing": Watcher().epochs(drawing),
             "generator": Watcher().epochs(generate(), steps_per_epoch=5),
         },
         "loads": [len(loads), sequence.loaded],
     }
+
+
+@trial_on_ranks
+def threads_that_share_a_generator():
+    def generate():
+        yield from np.random.permutation(ROWS[:4])
+
+    def part(_):
+        return tf.data.Dataset.from_generator(generate, output_signature=tf.TensorSpec([]))
+
+    rows = tf.data.Dataset.range(2).interleave(part, 2, num_parallel_calls=2)
+    Watcher(lambda batch: batch).epochs(rows.batch(2), epochs=1)
 
 
 @trial_on_ranks

@@ -222,6 +222,10 @@ class Pipeline:
         return _uses(stages_of(self._base), _PYTHON)
 
     @property
+    def python_runs_in_parallel(self) -> bool:
+        return _uses((each for each in self._stages if "parallel" in each.kind), _PYTHON)
+
+    @property
     def obstacle(self) -> Optional[str]:
         """Return the stage that makes every rank run a `map` over all rows, if there is one."""
         stage, found = stage_of(self._base), None

@@ -3,8 +3,11 @@
 import collections
 import multiprocessing
 import multiprocessing.pool
+import random
 import signal
 from typing import Any, Deque, Iterator
+
+import numpy as np
 
 from hvdlaunch.rank.auto import randomness, world
 from hvdlaunch.rank.auto.data.sources import Source, Span, is_repeated, python_batch, spec_of
@@ -40,15 +43,24 @@ class Sequence(Source):
     def fingerprints(self) -> Iterator[Any]:
         """Batches that differ from one call to the next cannot be compared."""
         with world.preserved():
-            again = python_batch(self._data[0])
-        self._keeps_a_place = any(collectives.gather(not is_repeated(self.sample, again)))
+            changes = _has_untracked_generator(self._data) or not self._repeats_itself()
+        self._keeps_a_place = any(collectives.gather(changes))
         yield from super().fingerprints()
         if self._keeps_a_place:
             yield []
 
+    def _repeats_itself(self) -> bool:
+        """Some shuffle their rows when they are asked for the first or the last batch."""
+        with world.preserved():
+            if not is_repeated(self.sample, python_batch(self._data[0])):
+                return False
+        with world.preserved():
+            self._data[(self.length or 1) - 1]
+        return is_repeated(self.sample, python_batch(self._data[0]))
+
     def prepare(self, turn: Turn) -> None:
         if self._keeps_a_place:  # It may ignore the index, and give all ranks the same batch.
-            self.why_all_is_loaded = "its __getitem__ does not repeat its results"
+            self.why_all_is_loaded = "its __getitem__ may depend on earlier calls"
         if KERAS_3:  # which does this before the first epoch too
             self._data.on_epoch_end()
 
@@ -106,6 +118,12 @@ class Sequence(Source):
         finally:
             pool.terminate()
             pool.join()
+
+
+def _has_untracked_generator(data: Any) -> bool:
+    """If each rank drew from it for its own batches, the ranks would then shuffle differently."""
+    kinds = random.Random, np.random.RandomState
+    return any(isinstance(each, kinds) for each in vars(data).values())
 
 
 def _start_worker(data: Any) -> None:

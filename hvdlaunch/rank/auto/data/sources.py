@@ -1,6 +1,7 @@
 """What a script can hand to `fit`, behind one interface: the batches that it would get alone."""
 
 import itertools
+import random
 from typing import Any, Iterator, List, NamedTuple, Optional
 
 import numpy as np
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from hvdlaunch.rank.auto import compat, randomness, world
 from hvdlaunch.rank.auto.data.pipeline import Pipeline
+from hvdlaunch.rank.hook.printing import warn_once
 from hvdlaunch.rank.keras.compat import KERAS_3
 from hvdlaunch.rank.tensorflow import batches, collectives, sources
 from hvdlaunch.rank.tensorflow.job import init
@@ -186,7 +188,9 @@ class Dataset(_Stream):
         self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
         self.may_be_own_part = self._pipeline.has_shard
         with world.preserved():
+            before = _python_generators()
             self.sample = self._pipeline.first_batch()
+            self._draws_in_python = _python_generators() != before
 
     def fingerprints(self) -> Iterator[Any]:
         yield from super().fingerprints()
@@ -203,6 +207,17 @@ class Dataset(_Stream):
                 pipeline.keep_the_choice_on_top()
                 self.why_all_is_loaded = "a Python function in it does not repeat its results"
         self.needs_shared_randomness = turn.of > 1 and pipeline.python_decides_the_order
+        if (
+            self.needs_shared_randomness
+            and self._draws_in_python
+            and pipeline.python_runs_in_parallel
+        ):
+            warn_once(
+                "the dataset draws from Python's or NumPy's generator in several threads. If that "
+                "decides the order of its rows, the ranks' orders differ, and an epoch repeats "
+                "some rows and misses others\n  fix: shuffle with Dataset.shuffle, or leave out "
+                "num_parallel_calls"
+            )
         if pipeline.obstacle and pipeline.obstacle != "cache":
             self.why_all_is_loaded = f"of its `{pipeline.obstacle}`"
 
@@ -217,6 +232,11 @@ class Dataset(_Stream):
             with world.preserved():
                 return sum(1 for _ in compat.iterate(self._dataset))
         return self.length
+
+
+def _python_generators() -> Any:
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tolist(), rest
 
 
 def is_repeated(one: Any, other: Any) -> bool:

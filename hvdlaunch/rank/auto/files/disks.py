@@ -65,7 +65,8 @@ def learn(path: str) -> None:
 
 def is_writer(path: str) -> bool:
     """Answer without a meeting. For a disk that is not known, rank 0 writes."""
-    return lockstep.rank() == (known_disk(path) or 0)
+    is_private = absolute(path).startswith(state.auto.private)
+    return is_private or lockstep.rank() == (known_disk(path) or 0)
 
 
 def _compare_disks(site: str, path: str, ranks: List[int]) -> Dict[int, int]:

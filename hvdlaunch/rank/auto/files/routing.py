@@ -8,10 +8,11 @@ import os
 import re
 import shutil
 import sys
+import threading
 from typing import Any, Dict, NamedTuple, Optional, Sequence, Tuple, Type
 
 from hvdlaunch.rank.auto import world
-from hvdlaunch.rank.auto.files import lockstep, once
+from hvdlaunch.rank.auto.files import disks, lockstep, once
 from hvdlaunch.rank.hook.imports import after_import, replace_everywhere
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
@@ -44,7 +45,11 @@ _CHANGES = {
         **dict.fromkeys(("rename", "replace"), _DESTINATION),
         "symlink": Target(1, "dst", (FileExistsError,)),
     },
-    "pathlib": {"Path.mkdir": _MAKES, "Path.unlink": _REMOVES, "Path.rename": Target(1, "target")},
+    "pathlib": {
+        **dict.fromkeys(("Path.mkdir", "Path.touch"), _MAKES),
+        "Path.unlink": _REMOVES,
+        "Path.rename": Target(1, "target"),
+    },
     "shutil": {
         **dict.fromkeys(("copy", "copy2", "copyfile", "move"), _DESTINATION),
         "copytree": Target(1, "dst", (FileExistsError,)),
@@ -65,6 +70,7 @@ _CHANGES = {
         **dict.fromkeys(("io.gfile.copy", "io.gfile.rename"), _DESTINATION),
         **dict.fromkeys(("io.gfile.remove", "io.gfile.rmtree"), Target(0)),
         **dict.fromkeys(("io.gfile.mkdir", "io.gfile.makedirs"), Target(0)),
+        "data.Dataset.save": Target(1),
     },
 }
 _QUESTIONS = {
@@ -135,7 +141,9 @@ def _change(
         return action()
     except target.repeated:
         caller = lockstep.find_caller()
-        if relative or state.auto.in_operation or not (caller and caller.direct):
+        if relative or state.auto.in_operation or not caller:
+            raise
+        if not (caller.direct or name == "makedirs"):  # Libraries take a lock by making a folder.
             raise
         return None  # Where the ranks cannot meet, another may have been quicker.
 
@@ -145,6 +153,9 @@ def _open(original: Any, name: str, arguments: Arguments, keywords: Keywords) ->
     writes = isinstance(mode, str) and mode.strip("rbtU") and len(arguments) < 8
     path = Target(0, "file").find(arguments, keywords) if writes else None
     site = None if keywords.get("opener") else _site(name, path)
+    if path and mode.strip("bt") == "a" and _is_appended_by_another(path):
+        original(path, "a").close()
+        return original(*arguments, **{**keywords, "opener": _open_nothing})
     if not (site and path) or ("a" in mode and _knows_of_ranks()):
         return original(*arguments, **keywords)
 
@@ -167,6 +178,17 @@ def _open(original: Any, name: str, arguments: Arguments, keywords: Keywords) ->
     return file
 
 
+def _is_appended_by_another(path: str) -> bool:
+    """Between batches the ranks do not meet, but their callbacks all write the same lines."""
+    is_main = threading.current_thread() is threading.main_thread()
+    caller = lockstep.find_caller() if state.auto.in_callbacks and is_main else None
+    return bool(caller and caller.direct and not disks.is_writer(path) and not _knows_of_ranks())
+
+
+def _open_nothing(_: str, flags: int) -> int:
+    return os.open(os.devnull, flags)
+
+
 def _close(original: Any, on_close: Any) -> None:
     original()
     on_close()
@@ -180,11 +202,14 @@ def _knows_of_ranks() -> bool:
     """Each rank of such a script may have lines of its own to append."""
     caller = lockstep.find_caller()
     files = {caller.file if caller else "", getattr(sys.modules["__main__"], "__file__", "")}
-    for path in files:
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            if re.search(rb"_RANK\b|horovod", file.read()):
-                return True
-    return bool(setting("manifests"))
+    return any(map(_mentions_ranks, files)) or bool(setting("manifests"))
+
+
+@functools.lru_cache(maxsize=None)
+def _mentions_ranks(path: str) -> bool:
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return bool(re.search(rb"_RANK\b|horovod", file.read()))
+    return False
 
 
 def _construct(
