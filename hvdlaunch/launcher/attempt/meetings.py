@@ -55,7 +55,6 @@ class Meetings:
         return list(self._due())
 
     def _due(self) -> Iterator[Met]:
-        """If the ranks are at different sites, those with the lowest rank go first."""
         for _, meet in list(self._waiting.values()):
             there = self._at(meet)
             if (
@@ -65,11 +64,14 @@ class Meetings:
             ):
                 yield self._release(there & set(meet.among))
         if self._waiting and not any(meet.among for _, meet in self._waiting.values()):
-            first = self._waiting[min(self._waiting, key=lambda n: (self._waiting[n][1].phase, n))][
-                1
-            ]
+            first = self._waiting[min(self._waiting, key=self._place_in_line)][1]
             if all(self._has_passed(rank, first) for rank in self._running - self._waiting.keys()):
                 yield self._release(self._at(first))
+
+    def _place_in_line(self, rank: int) -> tuple[int, bool, int]:
+        """The lowest rank goes first, but several that load a model wait for the rest."""
+        meet = self._waiting[rank][1]
+        return meet.phase, meet.site.startswith("load_") and len(self._at(meet)) > 1, rank
 
     def _at(self, meet: Meet) -> set[int]:
         return {

@@ -25,6 +25,13 @@ def test_at_different_sites_the_lowest_rank_goes_first():
     assert meet(meetings, 0, "common") == [[0, 1]]
 
 
+def test_ranks_that_load_a_model_wait_for_one_that_has_more_to_do():
+    meetings = Meetings(3)
+    assert meet(meetings, 0, "load_model") == meet(meetings, 1, "load_model") == []
+    assert meet(meetings, 2, "own") == [[2]]
+    assert meet(meetings, 2, "load_model") == [[0, 1, 2]]
+
+
 def test_nobody_waits_for_a_rank_that_is_in_a_collective_or_has_ended():
     meetings = Meetings(3)
     assert meet(meetings, 0) == meetings.on_phase(1, Phase(1, False)) == []

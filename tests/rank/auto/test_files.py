@@ -66,6 +66,9 @@ def test_one_rank_writes(launch):
         assert disk["epochs"] == ["0", "1"]
         assert disk["often"] == ["often-10.weights.h5", "often-5.weights.h5"]
         assert disk["latest"]
+    assert "variables/variables" not in "".join(
+        path.read_text() for path in launch.folder.rglob("events.jsonl")
+    ), "every rank has run tf.saved_model.save"
     assert not list(launch.folder.rglob(".hvdlaunch-mark*"))
 
 

@@ -130,7 +130,8 @@ def saving_and_loading(folder):
     tf.saved_model.save(module, folder + "/module")
     manager = tf.train.CheckpointManager(tf.train.Checkpoint(model=model), folder + "/managed", 1)
     paths = [manager.save(), manager.save()]
-    loaded = [tf.saved_model.load(f"{folder}/{name}").serve for name in ("exported", "module")]
+    modules = [tf.saved_model.load(f"{folder}/{name}") for name in ("exported", "module")]
+    loaded = [each.serve for each in modules]
     loaded.append(keras.models.load_model(folder + "/best/model.keras"))
     with open(folder + "/log.csv") as file:
         epochs = [row["epoch"] for row in csv.DictReader(file)]

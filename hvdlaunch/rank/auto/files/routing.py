@@ -112,6 +112,9 @@ def route(module_name: str, name: str, handler: Any, *leading: Any) -> None:
             world.replace_in_os(last, functools.partial(wrapper))
         elif module_name == "tensorflow":
             replace_everywhere("tensorflow._api", original, wrapper)
+            # Importing one of these by name, as Keras's export does, makes a second module.
+            twin = ".".join([module_name, *parents])
+            after_import(twin, lambda found: setattr(found, last, wrapper))
         else:
             setattr(owner, last, functools.update_wrapper(functools.partial(wrapper), original))
 
