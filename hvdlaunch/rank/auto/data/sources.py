@@ -166,7 +166,9 @@ class _Stream(Source):
 
     def read(self, span: Span) -> Iterator[Any]:
         if self._iterator is None or self._until != (span.number, span.start):
-            self._iterator, self._next = self._open(span), span.start + span.turn.own
+            # A batch goes to the same rank wherever the reading began, as after a resume.
+            turn = Turn((span.turn.own - span.start) % span.turn.of, span.turn.of)
+            self._iterator, self._next = self._open(span._replace(turn=turn)), span.start + turn.own
         self._until = span.number, span.stop
         while span.stop is None or self._next < span.stop:
             batch = next(self._iterator, None)
