@@ -315,7 +315,7 @@ def a_model_that_its_first_call_builds():
 
     def train(folder, epochs, wrap, seed=job.rank):
         keras.utils.set_random_seed(seed)
-        model, optimizer = Lazy(), sgd(0.01)
+        model, optimizer = keras.Sequential([keras.layers.Dense(3), Lazy()]), sgd(0.01)
         training = hl.distribute(model, optimizer)
 
         @wrap

@@ -135,7 +135,8 @@ class Training:
         original, own = kind.__call__, vars(kind).get("__call__")
 
         def call(model: Any, *arguments: Any, **keywords: Any) -> Any:
-            result, training = original(model, *arguments, **keywords), reference()
+            with variables.initialised_at_once():
+                result, training = original(model, *arguments, **keywords), reference()
             if training is None or model is not training.model:
                 return result
             if own:
@@ -222,11 +223,11 @@ class Training:
                         "loop over hl.shard(...), or give hl.distribute steps_per_epoch",
                     )
                 rate.set_epoch(-(-steps // self.group), None)
-            if state.loops:
-                self.catch_up()
-            else:
+            if not state.loops:
                 self.synchronise()
                 rate.announce()
+            elif self._loop or self.model.run_eagerly:  # fit() shares them once it has traced.
+                self.catch_up()
 
         Reducer(
             optimizer,

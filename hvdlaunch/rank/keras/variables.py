@@ -83,6 +83,18 @@ def preserved(variables: Iterable[Any]) -> Iterator[None]:
         variable.assign(value)
 
 
+def initialised_at_once() -> Any:
+    """A variable that is made while tracing would get its value only after the trace."""
+
+    def create(otherwise: Any, **options: Any) -> Any:
+        if tf.executing_eagerly() or not callable(options.get("initial_value")):
+            return otherwise(**options)
+        with tf.init_scope():
+            return tf.Variable(**options)
+
+    return tf.variable_creator_scope(create)
+
+
 def broadcast(variables: Sequence[Any], what: str) -> None:
     """Give every rank the first rank's values."""
     job = init()
