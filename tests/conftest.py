@@ -22,9 +22,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The longest files, longest first. Started late, one of them would keep a core busy by itself.
-LONGEST = (
-    "training library files resume slurm contract equivalence restarts blame bench checks".split()
-)
+LONGEST = [
+    *("resume", "training", "library", "files", "slurm", "absences", "contract", "equivalence"),
+    *("restarts", "blame", "bench", "checks"),
+]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,6 @@
 """Checkpoints: a job that was killed or drained ends as one that never stopped."""
 
+import collections
 import json
 import shutil
 import signal
@@ -7,7 +8,7 @@ import signal
 import pytest
 
 from tests.support import needs
-from tests.support.launching import SCRIPTS
+from tests.support.launching import SCRIPTS, Site
 
 RESUMABLE = SCRIPTS / "resumable.py"
 
@@ -75,3 +76,74 @@ def test_keras_2_with_accumulation(local, horovod):
     resumed = local.run(*train, "--name", "n", RESUMABLE, "killed", "die:14")
     assert result(resumed)["from"] == [12]
     assert_same_end(result(resumed), result(straight.finish(0)))
+
+
+@pytest.fixture(scope="module")
+def trials(python, tmp_path_factory, cache):
+    with Site(tmp_path_factory.mktemp("resuming"), env=cache) as site:
+        done = site.run("train", "--python", python, "-np", "2", SCRIPTS / "resuming.py")
+    return {**json.loads((site.folder / "resuming-0.json").read_text()), "err": done.err}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "with_two_models",
+        "after_another_runs_later_fit",
+        "with_its_own_shuffle_and_logs",
+        "when_skipped_beneath_the_map",
+    ],
+)
+def test_a_resumed_run_ends_as_an_unbroken_one(trials, name):
+    resumed, unbroken = trials["same_" + name]
+    assert resumed == unbroken
+
+
+def test_a_second_model_is_guarded_too(trials):
+    assert "have drifted apart" in trials["the_second_model_drifts"]["error"]
+
+
+def test_what_is_skipped_is_not_loaded(trials):
+    assert max(trials["rows_loaded_in_a_late_epoch"]) < 112
+
+
+def test_warm_up_that_is_added_on_a_resume_is_applied(trials):
+    assert trials["rates_after_warm_up_is_added"] == pytest.approx([0.01, 0.02])
+
+
+def test_a_forked_pool_can_be_ended(trials):
+    assert trials["a_pool_in_a_callback"] == [0, 1]
+
+
+def test_a_full_disk_is_reported_and_harms_no_checkpoint(trials):
+    assert trials["steps_saved_when_the_disk_fills"] == ["7", "14"]
+    assert "cannot write a checkpoint to full" in trials["err"]
+
+
+def rows_seen(site):
+    return collections.Counter(
+        int(n) for f in site.folder.glob("seen-*") for n in f.read_text().split()
+    )
+
+
+@pytest.mark.parametrize(("kind", "most"), [("manifest", 123), ("arrays", 120), ("dataset", 170)])
+def test_a_resize_misses_no_row(local, horovod, kind, most):
+    local.write("t.csv", "id,text\n" + "".join(f"{n},a\n" for n in range(120)))
+    train = ["train", "--name", "n", *["--data", "train=t.csv"] * (kind == "manifest"), "-np"]
+    local.run(*train, "3", SCRIPTS / "seen_rows.py", kind, "3", status=75)
+    local.run(*train, "2", SCRIPTS / "seen_rows.py", kind, "3")
+    assert rows_seen(local).keys() == set(range(120))
+    assert rows_seen(local).total() <= most
+
+
+def test_a_stop_in_a_long_validation_and_a_manifest_that_then_changes(local, horovod):
+    train = ["train", "--name", "n", "--grace", "1", "--data", "train=t.csv"]
+    train += [SCRIPTS / "seen_rows.py", "manifest", "-1"]
+    local.write("t.csv", "id,text\n" + "".join(f"{n},a\n" for n in range(40)))
+    slow, launch = local.write("slow", ""), local.start(*train).wait_for("validating")
+    local.run("stop", "n")
+    assert "the last checkpoint is of step 10" in launch.finish(75).err
+    slow.unlink()
+    local.write("t.csv", "id,text\n" + "".join(f"{n},a\n" for n in range(60)))
+    assert "--data train has other content" in local.run(*train).err
+    assert rows_seen(local).keys() == set(range(60))

@@ -1,6 +1,6 @@
 """A job with all that makes an exact resume hard: dropout, batch norm, warm-up, plateau cuts.
 
-  resumable.py CHECKPOINTS [die:STEP | wait:STEP]
+  resumable.py CHECKPOINTS [die:STEP | wait:STEP[:ATTEMPTS]]
 
 `die` kills rank 1 before that step, on the first attempt. `wait` slows down from that step on.
 """
@@ -15,7 +15,7 @@ from problems import X, Y, dense, flat, keras, sgd
 
 import hvdlaunch.keras as hl
 
-action, _, when = "".join(sys.argv[2:]).partition(":")
+action, when, attempts, *_ = [*"".join(sys.argv[2:]).split(":"), 1, 1]
 # Fusion adds in an order that depends on timing. Without it, runs can be compared bit for bit.
 os.environ["HOROVOD_FUSION_THRESHOLD"] = "0"
 job = hl.init(seed=3)
@@ -31,8 +31,8 @@ def meddle(batch, logs):
     first.append(training.step)
     if action == "die" and (job.attempt, job.rank, training.step) == (0, 1, int(when)):
         os.kill(os.getpid(), signal.SIGKILL)
-    if action == "wait" and job.attempt == 0 and training.step >= int(when):
-        job.print("waiting")
+    if action == "wait" and job.attempt < int(attempts) and training.step >= int(when):
+        job.print("waiting", job.attempt)
         time.sleep(1)
 
 

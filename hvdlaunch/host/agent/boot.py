@@ -29,7 +29,16 @@ def cache() -> str:
     sys.exit("neither " + home + " nor /tmp has room for a private folder")
 
 
-def receive(folder: str) -> None:
+def count_files(folder: str) -> int:
+    """A cleaner of old files may have taken some."""
+    found = 0
+    for _, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        found += len(names)
+    return found
+
+
+def receive(folder: str, files: int) -> None:
     import base64
     import json
     import shutil
@@ -46,6 +55,8 @@ def receive(folder: str) -> None:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, "wb") as file:
                 file.write(content.encode("latin-1"))
+        if os.path.isdir(folder) and count_files(folder) < files:
+            shutil.rmtree(folder, ignore_errors=True)
         os.rename(partial, folder)
     except OSError as error:
         shutil.rmtree(partial, ignore_errors=True)
@@ -53,13 +64,13 @@ def receive(folder: str) -> None:
             sys.exit("cannot write " + folder + ": " + str(error.strerror))
 
 
-def boot(marker: str, digest: str, text: bool) -> None:
+def boot(marker: str, digest: str, files: int, text: bool) -> None:
     if sys.hexversion < 0x03060000:
         sys.exit(sys.executable + " is older than Python 3.6")
     folder = os.path.join(cache(), digest)
-    if not os.path.isdir(folder):
+    if count_files(folder) < files:
         announce(marker, "send")
-        receive(folder)
+        receive(folder, files)
     sys.dont_write_bytecode = False
     sys.path.insert(0, folder)
     import gc

@@ -8,12 +8,16 @@ import os
 from typing import Dict, Iterator, Optional
 
 from hvdlaunch.errors import HostError
+from hvdlaunch.host.agent.boot import count_files
+from hvdlaunch.host.system.children import BUNDLE
 from hvdlaunch.shared.checksums import checksum
 from hvdlaunch.shared.native import from_native, to_native
 from hvdlaunch.shared.protocol.questions import (
     CompareFiles,
+    HasBundle,
     ListFiles,
     ListSizes,
+    MakeFolder,
     ReadFile,
     ReconcileFiles,
     SyncChanges,
@@ -35,6 +39,18 @@ def _as_host_error(verb: str, path: str) -> Iterator[None]:
         raise HostError(
             f"cannot {verb} {path}: {error.strerror}", "check the path, or set --workdir"
         ) from None
+
+
+def make_folder(request: MakeFolder) -> Optional[str]:
+    try:
+        os.makedirs(_path(request.path), 0o700, exist_ok=True)
+    except OSError as error:
+        return str(error.strerror)
+    return None
+
+
+def has_bundle(request: HasBundle) -> bool:
+    return count_files(BUNDLE) >= request.files
 
 
 def compare(request: CompareFiles) -> Dict[str, Optional[str]]:

@@ -1,4 +1,4 @@
-"""Handle the launcher's messages. If it disconnects or goes silent, abort the ranks and exit."""
+"""Handle the launcher's messages. If it disconnects, or stays silent, end the ranks and exit."""
 
 import functools
 import os
@@ -11,6 +11,7 @@ from hvdlaunch.host.agent import files
 from hvdlaunch.host.mpi.world import World
 from hvdlaunch.host.probes import facts, peers
 from hvdlaunch.host.ranks.group import KILL_SECONDS, Ranks
+from hvdlaunch.host.ranks.meeting_place import MeetingPlace
 from hvdlaunch.host.ranks.preloader import Preloader
 from hvdlaunch.host.system import children, debug, processes
 from hvdlaunch.host.system.environment import environment
@@ -22,6 +23,8 @@ from hvdlaunch.shared.protocol.questions import Question, Reply
 from hvdlaunch.shared.protocol.record import Message
 
 _CHILD_SECONDS = 3600
+_USUAL_BEATS = 2  # that pass without a message while all is well
+_LAST_SAVE_SECONDS = 10.0
 _keep_descendants = threading.Event()
 
 
@@ -49,6 +52,8 @@ _HANDLERS: Dict[Type[Question[Any]], Callable[[Any], Any]] = {
     questions.ReconcileFiles: files.reconcile,
     questions.StartDetachedLauncher: _start_detached_launcher,
     questions.ListSizes: files.sizes,
+    questions.MakeFolder: files.make_folder,
+    questions.HasBundle: files.has_bundle,
     questions.ListFiles: files.listing,
     questions.ReadFile: files.read,
     questions.WriteFiles: files.write,
@@ -64,8 +69,10 @@ class Agent:
         self._greeter: Optional[peers.Greeter] = None
         self._world: Optional[World] = None
         self._preloader = Preloader(self._loop)
+        self._meetings: Optional[MeetingPlace] = None
         self._missed_beats = 0
-        self._shutting_down = False
+        self._patience, self._grace = wire.SILENT_BEATS * wire.HEARTBEAT_SECONDS, 0.0
+        self._shutting_down = self._has_given_up = False
 
     def run(self) -> None:
         processes.adopt_orphans()
@@ -80,12 +87,37 @@ class Agent:
         self._close_world()
 
     def _beat(self) -> None:
-        self._outbox.send(orders.Beat())
+        """Once the ranks have ended, stay until all their output is on its way."""
         self._missed_beats += 1
-        if self._missed_beats > wire.SILENT_BEATS:
+        self._outbox.is_unheard = self._missed_beats > _USUAL_BEATS
+        silence = (self._missed_beats - 1) * wire.HEARTBEAT_SECONDS
+        if self._outbox.is_unheard and silence >= self._patience:
+            if self._ranks:
+                self._give_up(self._ranks, self._grace)
+            elif self._outbox.is_empty:
+                self._shut_down()
+                return
+        self._outbox.send(orders.Beat())
+        self._loop.later(wire.HEARTBEAT_SECONDS, self._beat)
+
+    def _give_up(self, ranks: Ranks, seconds: float) -> None:
+        """Drain, as the launcher would."""
+        if not self._has_given_up:
+            self._has_given_up = True
+            cause = f"--launcher-timeout, after {self._patience:g} s without the launcher"
+            self._outbox.send(notices.Signal(int(signal.SIGUSR1), cause))
+            ranks.drain()
+            self._loop.later(seconds, lambda: ranks.abort() if self._ranks is ranks else None)
+
+    def _on_disconnect(self) -> None:
+        """After a silence it may be the network that gave up, so the ranks may save first."""
+        if not (self._ranks and self._outbox.is_unheard):
             self._shut_down()
-        else:
-            self._loop.later(wire.HEARTBEAT_SECONDS, self._beat)
+            return
+        self._shutting_down, seconds = True, min(self._grace, _LAST_SAVE_SECONDS)
+        self._loop.forget(0)
+        self._give_up(self._ranks, seconds)
+        self._loop.later(seconds, self._shut_down)
 
     def _shut_down(self) -> None:
         self._shutting_down = True
@@ -104,11 +136,12 @@ class Agent:
             data = os.read(0, 1 << 16)
         except OSError:
             data = b""
-        self._missed_beats = 0
+        if not data:
+            self._on_disconnect()
+            return
+        self._missed_beats, self._outbox.is_unheard = 0, False
         for message in self._decoder.feed(data):
             self._handle(message)
-        if not data:
-            self._shut_down()
 
     def _handle(self, message: Message) -> None:
         if isinstance(message, questions.Greet):
@@ -117,6 +150,8 @@ class Agent:
         elif isinstance(message, questions.OpenMpiWorld):
             self._world = World(self._loop, self._outbox.send, message.launch)
             self._outbox.send(Reply(self._world.script))
+        elif isinstance(message, questions.OpenMeetings):
+            self._outbox.send(children.reply_with(lambda: self._open_meetings(message)))
         elif isinstance(message, Question):
             threading.Thread(target=self._reply, args=(message,), daemon=True).start()
         elif isinstance(message, orders.StartDebugLog):
@@ -132,14 +167,16 @@ class Agent:
             self._world.run_helper(message.command)
         elif isinstance(message, orders.CloseMpiWorld):
             self._close_world()
+        elif isinstance(message, orders.RankGone) and self._meetings:
+            self._meetings.on_gone(message)
+        elif isinstance(message, orders.RanksIdle) and self._meetings:
+            self._meetings.on_idle(message)
         elif self._ranks is None:
             return
         elif isinstance(message, orders.Abort):
             self._ranks.abort()
         elif isinstance(message, orders.Drain):
             self._ranks.drain()
-        elif isinstance(message, orders.Met):
-            self._ranks.release(message)
         elif isinstance(message, orders.DumpStacks):
             self._ranks.dump_stacks()
         elif isinstance(message, orders.StoreValue):
@@ -147,7 +184,15 @@ class Agent:
         elif isinstance(message, orders.StoreDeleted):
             self._ranks.rendezvous.on_deleted(message)
 
+    def _open_meetings(self, request: questions.OpenMeetings) -> Message:
+        if self._meetings:
+            self._meetings.close()
+        self._meetings = MeetingPlace(self._loop, request)
+        return Reply(self._meetings.port)
+
     def _start(self, launch: orders.HostLaunch) -> None:
+        self._patience, self._grace = launch.launcher_timeout, launch.grace
+        self._has_given_up = False
         world = self._world
         if world:
             launch = launch.replace(ranks=list(map(world.with_mpi_environment, launch.ranks)))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from typing import Callable, Dict, List, NamedTuple
+from typing import Callable, Dict, List, NamedTuple, Set
 
 from hvdlaunch.host.probes import gpus
 from hvdlaunch.host.system import processes
@@ -57,6 +57,12 @@ def usage_of(pids: List[int]) -> Usage:
     return Usage(cpu, moved, frozen)
 
 
+def _has_tensorflow(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
+        return b"/_pywrap_tensorflow_internal" in file.read()
+    return False
+
+
 class PulseSender(threading.Thread):
     """The caller keeps `pids` up to date. `uuids` has the GPU of each rank that has one."""
 
@@ -69,6 +75,8 @@ class PulseSender(threading.Thread):
     ) -> None:
         super().__init__(daemon=True)
         self.pids: Dict[int, int] = {}
+        self.without_hook: Set[int] = set()
+        """The ranks from which no report has come."""
         self.over = threading.Event()
         self._seconds, self._uuids, self._env, self._send = seconds, uuids, env, send
 
@@ -84,10 +92,9 @@ class PulseSender(threading.Thread):
             children, now = processes.children(), time.monotonic()
             ranks = []
             for rank, pid in list(self.pids.items()):
-                usage, last = (
-                    usage_of([pid, *processes.descendants(pid, children)]),
-                    before.get(rank, Usage()),
-                )
+                family = [pid, *processes.descendants(pid, children)]
+                usage, last = usage_of(family), before.get(rank, Usage())
+                has_library = rank in self.without_hook and any(map(_has_tensorflow, family))
                 before[rank] = usage
                 percent = use.get(self._uuids.get(rank, ""), "")
                 ranks.append(
@@ -97,6 +104,7 @@ class PulseSender(threading.Thread):
                         io_per_second=max(0, usage.io_bytes - last.io_bytes) / (now - then),
                         frozen=usage.frozen,
                         gpu_percent=int(percent) if percent.isdigit() else None,
+                        lacks_hook=has_library and rank in self.without_hook,
                     )
                 )
             self._send(Pulse(ranks))

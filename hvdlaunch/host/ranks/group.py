@@ -20,7 +20,7 @@ from hvdlaunch.shared.native import from_native, to_native
 from hvdlaunch.shared.protocol import reports, wire
 from hvdlaunch.shared.protocol.notices import Ended, Exit, Spawned, Stack, Stacks, Started
 from hvdlaunch.shared.protocol.onhost import RankProcess, Spawn
-from hvdlaunch.shared.protocol.orders import HostLaunch, Met
+from hvdlaunch.shared.protocol.orders import HostLaunch
 from hvdlaunch.shared.protocol.record import Message
 
 KILL_SECONDS = 2.0
@@ -45,6 +45,8 @@ class Ranks:
         self._no_sigterm: Set[int] = set()  # They already got it, or are exiting.
         self._streams = Streams(loop, outbox)
         self._draining = False
+        self._writing: Dict[int, Optional[int]] = {}  # by rank, the signal that waits for its write
+        self._hooked: Set[int] = set()
 
         self._scratch = scratch_folder()
         address = os.path.join(self._scratch, "hook")
@@ -63,13 +65,18 @@ class Ranks:
         self._stack_pids: Dict[int, int] = {}  # each rank's process that can dump its stacks
         uuids = {rank.rank: rank.gpu for rank in ranks if rank.gpu}
         for_smi = {**os.environ, "PATH": to_native(env["PATH"])}
-        self._pulse = PulseSender(launch.pulse_seconds, uuids, for_smi, outbox.send)
+        self._pulse = PulseSender(launch.pulse_seconds, uuids, for_smi, self._send_pulse)
         # Until the ranks exist, the preloader's activity counts as theirs, so its hangs are found.
         self._pulse.pids.update(
             dict.fromkeys(self._running, preloader.pid) if preloader.pid else {}
         )
         self._pulse.start()
         preloader.when_ready_or_failed(lambda: self._spawn(spawn))
+
+    def _send_pulse(self, pulse: Message) -> None:
+        """A launcher that wakes up must not judge the ranks by what they did long ago."""
+        if not self._outbox.is_unheard:
+            self._outbox.send(pulse)
 
     def _spawn(self, order: Spawn) -> None:
         preloader = self._preloader
@@ -90,7 +97,7 @@ class Ranks:
         self._reports.read_pending()
         self._signal(self._reports.can_checkpoint() - self._no_sigterm, signal.SIGKILL)
         self._terminate(self._running)
-        self._loop.later(KILL_SECONDS, lambda: self._signal(self._running, signal.SIGKILL))
+        self._loop.later(KILL_SECONDS, self._kill)
 
     def drain(self) -> None:
         """Ask the ranks to save and stop.
@@ -101,9 +108,6 @@ class Ranks:
         self._draining = True
         self._reports.ask_to_drain()
         self._terminate(self._running - self._reports.can_checkpoint())
-
-    def release(self, met: Met) -> None:
-        self._reports.release(met)
 
     def dump_stacks(self) -> None:
         """Collect the ranks' stacks. faulthandler writes them even while Python is stuck in C++."""
@@ -127,11 +131,18 @@ class Ranks:
 
         self._loop.later(0.5, collect)
 
+    def _kill(self) -> None:
+        self._writing.clear()
+        self._signal(self._running, signal.SIGKILL)
+
     def _terminate(self, ranks: Set[int]) -> None:
         self._signal(ranks - self._no_sigterm, signal.SIGTERM)
         self._no_sigterm |= ranks
 
     def _signal(self, ranks: Set[int], number: int) -> None:
+        for rank in ranks & self._writing.keys():
+            self._writing[rank] = number
+        ranks = ranks - self._writing.keys()
         if ranks and not self._spawner:
             self._preloader.close()  # This starts them cold, so that they can get the signal.
         if ranks and self._spawner:
@@ -140,6 +151,15 @@ class Ranks:
 
     def _on_report(self, message: reports.FromRank) -> None:
         rank, report = message.rank, message.report
+        self._hooked.add(rank)
+        self._pulse.without_hook.discard(rank)
+        if isinstance(report, reports.Writing):
+            number = self._writing.pop(rank, None)
+            if report.active:
+                self._writing[rank] = number
+            elif number:
+                self._signal({rank}, number)
+            return
         if isinstance(report, reports.StacksOffered):
             if report.joining or rank not in self._stack_pids:
                 self._stack_pids[rank] = message.pid
@@ -154,6 +174,7 @@ class Ranks:
     def _on_keeper_message(self, message: Message) -> None:
         if isinstance(message, Started):
             self._pulse.pids[message.rank] = message.pid
+            self._pulse.without_hook |= {message.rank} - self._hooked
             self._outbox.send(message)
         elif isinstance(message, Exit):
             self._reports.read_pending()

@@ -2,12 +2,12 @@
 
 import contextlib
 import socket
-from typing import Callable, Dict, Set, Tuple
+from typing import Callable, Dict, Set
 
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.shared.protocol import wire
-from hvdlaunch.shared.protocol.orders import Drain, Met
-from hvdlaunch.shared.protocol.reports import Checkpointing, FromRank, Meet
+from hvdlaunch.shared.protocol.orders import Drain
+from hvdlaunch.shared.protocol.reports import Checkpointing, FromRank
 
 
 class Reports:
@@ -16,7 +16,6 @@ class Reports:
         self._on_report = on_report
         self._decoders: Dict[socket.socket, wire.Decoder] = {}
         self._checkpointers: Dict[socket.socket, int] = {}
-        self._meeting: Dict[Tuple[int, int], socket.socket] = {}  # by rank and pid
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(path)
         self._listener.listen(1024)
@@ -30,15 +29,6 @@ class Reports:
         for hook in self._checkpointers:
             with contextlib.suppress(OSError):
                 hook.send(wire.encode(Drain()))
-
-    def release(self, met: Met) -> None:
-        for attendee in met.attendees:
-            hook = self._meeting.pop((attendee.rank, attendee.pid), None)
-            if hook:
-                with contextlib.suppress(OSError):  # It is waiting to read all of this.
-                    hook.settimeout(5)
-                    hook.sendall(wire.encode(met))
-                    hook.setblocking(False)
 
     def read_pending(self) -> None:
         """Read all pending reports, so that a rank's last reports come before its exit."""
@@ -72,8 +62,6 @@ class Reports:
                 self._checkpointers[hook] = message.rank
             elif isinstance(message.report, Checkpointing):
                 self._checkpointers.pop(hook, None)
-            elif isinstance(message.report, Meet):
-                self._meeting[message.rank, message.pid] = hook
             self._on_report(message)
 
     def _drop(self, hook: socket.socket) -> None:

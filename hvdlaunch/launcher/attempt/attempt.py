@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Callable
 from typing import Any
 
-from hvdlaunch.errors import LaunchError
+from hvdlaunch.errors import EXIT_DRAINED, LaunchError
 from hvdlaunch.launcher.attempt import hangs, store
 from hvdlaunch.launcher.attempt.diagnosis import SIGNALLED_STATUSES, diagnose
 from hvdlaunch.launcher.attempt.events import (
+    RESIZE,
     Absent,
     Event,
     FatalOutput,
     Hung,
     Outcome,
     Refused,
+    Resize,
     Stop,
     messages_in,
 )
@@ -27,10 +30,12 @@ from hvdlaunch.launcher.attempt.mpi import mpi_world
 from hvdlaunch.launcher.attempt.orders import host_launch
 from hvdlaunch.launcher.attempt.output import RankOutput
 from hvdlaunch.launcher.checks.ownership import Ownership
-from hvdlaunch.launcher.cluster.cluster import SIGNAL_STATUSES, Cluster, Timeout
+from hvdlaunch.launcher.cluster.cluster import SIGNAL_STATUSES, Cluster, Timeout, Unheard
 from hvdlaunch.launcher.cluster.link import Lost
 from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.plan.commands import script_of
 from hvdlaunch.launcher.plan.model import LaunchPlan
+from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.shared.protocol import notices, orders, reports
 from hvdlaunch.shared.protocol.record import Message
 
@@ -39,6 +44,7 @@ _ABORT_SECONDS = 5.0
 _EXIT_AFTER_EXCEPTION_SECONDS = 5.0
 # A scheduler signals a job's processes one by one, so a rank may die before we get ours.
 _SIGNAL_LAG_SECONDS = 2.0
+_STUCK_AT_EXIT_SECONDS = 40.0
 
 
 class Attempt:
@@ -61,13 +67,15 @@ class Attempt:
         self.on_stacks: Callable[[str], None] = lambda text: None
         self.progress: dict[str, Any] = {}
         self._store = store.Store()
-        self._meetings = Meetings(plan.size)
+        self._meetings = Meetings(cluster, plan)
         self._late_failures: set[int] = set()  # ranks that failed after training, and stop nobody
         self._ownership = Ownership(plan)
         self.events: list[Event] = []
         self._hosts = {host.name for host in plan.hosts}  # that have not ended
         self._running = set(range(plan.size))
         self._joining: set[int] = set()
+        self._hooked: set[int] = set()
+        self._returned: set[int] = set()
         self._ranks_without_horovod: set[int] = set()
         self._pids: set[tuple[int, int]] = set()  # each rank's own, and the one that runs Horovod
         self.phase = "running"  # then perhaps draining, then perhaps aborting
@@ -77,7 +85,11 @@ class Attempt:
 
     def run(self) -> Outcome:
         launches = {host.name: host_launch(self._plan, host) for host in self._plan.hosts}
+        more = self._meetings.open()
+        launches = {name: each.replace(env={**each.env, **more}) for name, each in launches.items()}
         with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self._cluster.silence, "patience", 0.0)
+            self._cluster.silence.patience = self._plan.spec.launcher_timeout
             if self._plan.spec.controller == "mpi":
                 stack.enter_context(mpi_world(self._cluster, self._plan, launches))
             for name, launch in launches.items():
@@ -124,6 +136,13 @@ class Attempt:
         elif isinstance(message, notices.Signal):
             self._on_signal(host, message.number, message.cause)
             self._signal = message
+        elif isinstance(message, Resize) and self.phase == "running":
+            self._on_resize(message)
+        elif isinstance(message, Unheard):
+            self._console.warn(
+                f"{fold(message.hosts)} cannot be heard. If only the way from here is cut, the "
+                f"ranks train on for {self._plan.spec.launcher_timeout:g} s, and then save and stop"
+            )
         elif isinstance(message, Timeout):
             self._on_deadline()
         elif isinstance(message, (notices.Ended, Lost)) and host in self._hosts:
@@ -144,11 +163,43 @@ class Attempt:
         for warning in self._monitor.on_pulse(pulse):
             self._console.warn(warning)
         self.progress = self._monitor.progress()
-        for each in pulse.ranks:
-            idle = self._monitor.idle_in_last_pulse(each.rank)
-            self._release(self._meetings.on_activity(each.rank, idle))
-        if self._monitor.hung:
+        ranks = [each.rank for each in pulse.ranks]
+        self._meetings.on_activity((n, self._monitor.idle_in_last_pulse(n)) for n in ranks)
+        for rank in [each.rank for each in pulse.ranks if each.lacks_hook][:1]:
+            self._refuse_without_hook(rank)
+        if self._monitor.hung or self._is_stuck_at_exit():
             self._ask_for_stacks()
+
+    def _is_stuck_at_exit(self) -> bool:
+        seconds = min(_STUCK_AT_EXIT_SECONDS, self._plan.spec.hang_timeout or math.inf)
+        has_returned = self._running and self._running <= self._returned
+        return bool(has_returned) and self._monitor.quiet_seconds >= seconds
+
+    def _refuse_without_hook(self, rank: int) -> None:
+        if "hook" not in self._plan.spec.skip_check and self.phase == "running":
+            what = "trains a model of its own" if self._plan.spec.auto else "is not watched"
+            message = (
+                f"{self._plan.ranks[rank]} has not loaded hvdlaunch's hook, so it {what} [hook]"
+            )
+            fix = (
+                "run Python without -E, -I and -S, and add to PYTHONPATH rather than replace it, "
+                "as in PYTHONPATH=.:$PYTHONPATH"
+            )
+            self._fail(Refused(message, fix), rank=rank)
+
+    def _on_resize(self, resize: Resize) -> None:
+        """More hosts wait until the ranks can save, and have trained since they started."""
+        latest = {
+            e.rank: e.what.able for e in self.events if isinstance(e.what, reports.Checkpointing)
+        }
+        if resize.is_needed or (latest and all(latest.values()) and "step" in self.progress):
+            self._record(Stop(RESIZE, EXIT_DRAINED, drain=True))
+            self._drain(resize.reason)
+        elif not (latest or self._plan.spec.auto or messages_in(self.events, Resize)):
+            self._record(resize)
+            self._console.say(
+                f"{resize.reason}; the job grows once it has an hl.Checkpoint, or at a restart"
+            )
 
     def _ask_for_stacks(self) -> None:
         if self._dumps is None:
@@ -159,7 +210,14 @@ class Attempt:
     def _on_stacks(self, dumps: dict[int, str]) -> None:
         plan, stacks = self._plan, hangs.folded_stacks(self._plan, dumps)
         self.on_stacks(stacks)
-        if self._monitor.hung and self.phase == "running" and dumps:
+        if self._is_stuck_at_exit() and self.phase == "running":
+            threads = {n for e in messages_in(self.events, reports.Returned) for n in e.threads}
+            self._console.warn(
+                f"the script has finished, but {hangs.describe_ranks(plan, self._running)} did not "
+                f"exit, and must be ended" + "".join(f"\n  thread: {n}" for n in threads) + stacks
+            )
+            self._abort()
+        elif self._monitor.hung and self.phase == "running" and dumps:
             left = {
                 event.rank or 0 for event in self.events if isinstance(event.what, reports.Leaving)
             }
@@ -183,15 +241,18 @@ class Attempt:
     def _on_report(self, host: str, message: reports.FromRank) -> None:
         rank, report = message.rank, message.report
         if isinstance(report, reports.Step):
+            self._cluster.silence.training_moves = True
             self._monitor.on_step(rank, report)
             self.progress = self._monitor.progress()
             return
-        if isinstance(report, reports.Meet):
-            self._release(self._meetings.on_meet(rank, message.pid, report))
-            return
         if isinstance(report, reports.Phase):
-            self._release(self._meetings.on_phase(rank, report))
+            self._meetings.phases[rank] = report
             self._check_late_failures()
+            return
+        if isinstance(report, reports.Hooked):
+            self._hooked.add(rank)
+            return
+        if isinstance(report, reports.Batched) and report in messages_in(self.events, type(report)):
             return
         self._record(report, host, rank, message.pid)
         if isinstance(report, reports.Joining):
@@ -199,6 +260,9 @@ class Attempt:
             self._check_absence()
         elif isinstance(report, reports.Joined):
             self._pids.add((rank, message.pid))
+        elif isinstance(report, reports.Returned):
+            if notices.Started(rank, message.pid) in messages_in(self.events, notices.Started):
+                self._returned.add(rank)  # and not just a child of it
         elif isinstance(report, reports.Applied):
             self._ownership.note_applied(report.options)
         elif isinstance(report, reports.Training) and self.phase == "running":
@@ -214,16 +278,11 @@ class Attempt:
     def _expect_exits(self) -> None:
         self._deadline = self._deadline or time.monotonic() + _EXIT_AFTER_EXCEPTION_SECONDS
 
-    def _release(self, meetings: list[orders.Met]) -> None:
-        for met in meetings:
-            for name in {self._plan.ranks[each.rank].host for each in met.attendees}:
-                self._cluster.send(name, met)
-
     def _excuse(self, rank: int) -> bool:
         """Under --auto, rank 0's work does not depend on what the others do after training."""
         if rank and self._meetings.is_past_training(rank) and not self._meetings.is_needed(rank):
             self._late_failures.add(rank)
-            self._release(self._meetings.on_exit(rank))
+            self._meetings.on_exit(rank)
             self._check_late_failures()
         return rank in self._late_failures
 
@@ -266,7 +325,10 @@ class Attempt:
             self._excuse(ended.rank)
         if self.phase == "running" and ended.status and ended.rank not in self._late_failures:
             self._abort()
-        self._release(self._meetings.on_exit(ended.rank))
+        spec = self._plan.spec
+        if spec.auto and script_of(spec.command) and ended.rank not in self._hooked:
+            self._refuse_without_hook(ended.rank)
+        self._meetings.on_exit(ended.rank)
         self._check_late_failures()
         self._check_absence()
 
@@ -292,7 +354,7 @@ class Attempt:
             self._abort()
         elif not drains:
             self._hosts.clear()  # Closing the connections aborts whatever is left.
-        elif self._signal_due and not self._signal:
+        elif (self._signal_due or host) and not self._signal:
             self._record(stop, host)  # It explains that rank's end.
 
     def _on_deadline(self) -> None:

@@ -17,6 +17,16 @@ class Stop(Message):
     drain: bool
 
 
+RESIZE = "a change of hosts"
+"""The cause of a stop after which the job goes on."""
+
+
+class Resize(Message):
+    reason: str
+    is_needed: bool
+    """A host must be given back. Otherwise more have come, which can wait for a good moment."""
+
+
 class Refused(Message):
     """The launcher ends the job, because it would train wrongly."""
 

@@ -1,94 +1,46 @@
-"""Under `--auto`, the ranks meet around file operations. This decides when they go on.
-
-A rank's phase counts the collectives that it has entered. A rank in a later phase has passed the
-operation by, so nobody waits for it.
-"""
+"""Under `--auto`: open the ranks' meeting place, and know how far each rank has come."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import os
+from collections.abc import Iterable
 
-from hvdlaunch.shared.protocol.orders import Attendee, Met
-from hvdlaunch.shared.protocol.reports import Meet, Phase
+from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.plan.model import LaunchPlan
+from hvdlaunch.shared.protocol.orders import RankGone, RanksIdle
+from hvdlaunch.shared.protocol.questions import OpenMeetings
+from hvdlaunch.shared.protocol.reports import Phase
 
-# A rank that idles this long while others wait for it may itself be waiting for one of them.
-_IDLE_SECONDS = 10
+_OPENING_SECONDS = 60
 
 
 class Meetings:
-    def __init__(self, size: int) -> None:
-        self._running = set(range(size))
-        self._phases = dict.fromkeys(range(size), Phase(0, False))
-        self._waiting: dict[int, tuple[int, Meet]] = {}
-        self._idle: dict[int, float] = {}
+    def __init__(self, cluster: Cluster, plan: LaunchPlan) -> None:
+        self._cluster, self._size, self._host = cluster, plan.size, plan.hosts[0]
+        self._is_on = plan.spec.auto and plan.size > 1
+        self.phases = dict.fromkeys(range(plan.size), Phase(0, False))
+
+    def open(self) -> dict[str, str]:
+        """Return the variables that lead a rank there."""
+        if not self._is_on:
+            return {}
+        host, token = self._host, os.urandom(16).hex()
+        own = (each.address for each in host.facts.interfaces if each.name == host.interface)
+        question = OpenMeetings(next(own, "127.0.0.1"), token, self._size)
+        port = self._cluster.ask({host.name: question}, _OPENING_SECONDS)[host.name]
+        return {"HVDLAUNCH_MEETINGS": f"{question.address} {port} {token}"}
 
     def is_past_training(self, rank: int) -> bool:
-        return self._phases[rank].after_training
+        return self.phases[rank].after_training
 
     def is_needed(self, rank: int) -> bool:
         """Tell whether another rank has entered a collective that this one has not."""
-        return any(each.number > self._phases[rank].number for each in self._phases.values())
+        return any(each.number > self.phases[rank].number for each in self.phases.values())
 
-    def on_phase(self, rank: int, phase: Phase) -> list[Met]:
-        self._phases[rank] = phase
-        self._idle.pop(rank, None)
-        return list(self._due())
+    def on_exit(self, rank: int) -> None:
+        if self._is_on:
+            self._cluster.send(self._host.name, RankGone(rank))
 
-    def on_meet(self, rank: int, pid: int, meet: Meet) -> list[Met]:
-        if rank in self._waiting:  # Another process of the rank is here already.
-            return [Met([Attendee(rank, pid, meet.value)])]
-        self._waiting[rank] = pid, meet
-        self._idle.pop(rank, None)
-        return list(self._due())
-
-    def on_exit(self, rank: int) -> list[Met]:
-        self._running.discard(rank)
-        self._waiting.pop(rank, None)
-        return list(self._due())
-
-    def on_activity(self, rank: int, idle_seconds: float) -> list[Met]:
-        """`idle_seconds` are those since the last pulse, or 0 if the rank has worked."""
-        if idle_seconds and self._waiting and rank not in self._waiting:
-            self._idle[rank] = self._idle.get(rank, 0.0) + idle_seconds
-        elif self._idle.get(rank, 0.0) < _IDLE_SECONDS:
-            self._idle.pop(rank, None)
-        return list(self._due())
-
-    def _due(self) -> Iterator[Met]:
-        for _, meet in list(self._waiting.values()):
-            there = self._at(meet)
-            if (
-                meet.among
-                and there
-                and not any(self._will_come(n, meet) for n in set(meet.among) - there)
-            ):
-                yield self._release(there & set(meet.among))
-        if self._waiting and not any(meet.among for _, meet in self._waiting.values()):
-            first = self._waiting[min(self._waiting, key=self._place_in_line)][1]
-            if all(self._has_passed(rank, first) for rank in self._running - self._waiting.keys()):
-                yield self._release(self._at(first))
-
-    def _place_in_line(self, rank: int) -> tuple[int, bool, int]:
-        """The lowest rank goes first, but several that load a model wait for the rest."""
-        meet = self._waiting[rank][1]
-        return meet.phase, meet.site.startswith("load_") and len(self._at(meet)) > 1, rank
-
-    def _at(self, meet: Meet) -> set[int]:
-        return {
-            rank
-            for rank, (_, theirs) in self._waiting.items()
-            if (theirs.phase, theirs.site) == (meet.phase, meet.site)
-        }
-
-    def _will_come(self, rank: int, meet: Meet) -> bool:
-        """An exception may have taken it out of the operation, and the script may have gone on."""
-        if rank in self._waiting:
-            return bool(self._waiting[rank][1].among)
-        return rank in self._running and self._phases[rank].number <= meet.phase
-
-    def _has_passed(self, rank: int, meet: Meet) -> bool:
-        return self._phases[rank].number > meet.phase or self._idle.get(rank, 0.0) >= _IDLE_SECONDS
-
-    def _release(self, ranks: Collection[int]) -> Met:
-        met = {rank: self._waiting.pop(rank) for rank in sorted(ranks)}
-        return Met([Attendee(rank, pid, meet.value) for rank, (pid, meet) in met.items()])
+    def on_activity(self, idle_seconds: Iterable[tuple[int, float]]) -> None:
+        if self._is_on:
+            self._cluster.send(self._host.name, RanksIdle(list(idle_seconds)))

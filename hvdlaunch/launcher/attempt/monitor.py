@@ -40,7 +40,11 @@ class Monitor:
 
     @property
     def hung(self) -> bool:
-        return 0 < self._plan.spec.hang_timeout <= min(self._quiet.values(), default=0)
+        return 0 < self._plan.spec.hang_timeout <= self.quiet_seconds
+
+    @property
+    def quiet_seconds(self) -> float:
+        return min(self._quiet.values(), default=0)
 
     def idle_in_last_pulse(self, rank: int) -> float:
         """Return the length of a pulse if the rank did nothing in the last one, or else 0."""

@@ -41,4 +41,6 @@ def host_launch(plan: LaunchPlan, host: HostPlan) -> HostLaunch:
         # Slurm sends its warning to every process of a step. The agent acts on it for all.
         ignored_signals=[int(signal.SIGUSR1)] if host.spec.slurm else [],
         pulse_seconds=pulse_seconds(plan),
+        launcher_timeout=plan.spec.launcher_timeout,
+        grace=plan.spec.grace,
     )

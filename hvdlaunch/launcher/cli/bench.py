@@ -9,6 +9,7 @@ import click
 
 from hvdlaunch.launcher.cli.flags import JobCommand, spec_from
 from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.job.discovery import with_present_hosts
 from hvdlaunch.launcher.spec import values
 from hvdlaunch.launcher.tools.bench import advice, bench
 
@@ -27,7 +28,7 @@ def command(argv: tuple[str, ...], seconds: str, as_json: bool, **flags: Any) ->
     duration = values.positive(values.Value(seconds, "--seconds"))
     console = Console()
     try:
-        trials = bench(spec_from(flags, argv), duration, console)
+        trials = bench(with_present_hosts(spec_from(flags, argv)), duration, console)
     finally:
         console.flush()
     efficiencies = [each.per_second / each.ranks / trials[0].per_second for each in trials]

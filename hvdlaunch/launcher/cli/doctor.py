@@ -17,6 +17,7 @@ from hvdlaunch.launcher.cli.flags import (
     with_flags,
 )
 from hvdlaunch.launcher.debug import DebugLog
+from hvdlaunch.launcher.job.discovery import with_present_hosts
 from hvdlaunch.launcher.spec.model import JOB_OPTIONS
 from hvdlaunch.launcher.tools.doctor import examine
 from hvdlaunch.shared.text import printable
@@ -36,7 +37,7 @@ def command(argv: tuple[str, ...], as_json: bool, **flags: Any) -> int:
 
     COMMAND is not run. Its files are checked.
     """
-    spec = spec_from(flags, argv)
+    spec = with_present_hosts(spec_from(flags, argv))
     findings = list(dict.fromkeys(examine(spec, DebugLog.outside_a_run(spec.debug, say))))
     if as_json:
         each = [fold_findings([finding])[0]._asdict() for finding in findings]

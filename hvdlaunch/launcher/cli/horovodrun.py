@@ -50,16 +50,11 @@ _SWITCHES = {
     ),
 }
 _CONTROLLERS = {"--gloo": "gloo", "--mpi": "mpi"}
-_FIXED_SIZE = "list the hosts with --hosts; --min-ranks and --max-restarts go on after a failure"
+_COOLDOWN = "--blacklist-cooldown-range"
 _POINTERS = {
     "-cb --check-build": "`hvdlaunch doctor` examines the build and the hosts",
     "--disable-cache": "leave it out: the hosts are checked again for every job",
     "--config-file": "use --config with a spec, as docs/spec.md describes",
-    "--max-np --max-num-proc": "use -np",
-    "--reset-limit": "use --max-restarts",
-    "--host-discovery-script --slots-per-host --elastic-timeout --blacklist-cooldown-range": (
-        _FIXED_SIZE
-    ),
     "--binding-args": "leave it out: each host's CPUs are divided among its ranks",
     "--jsrun": "LSF is not supported: use --hostfile $LSB_DJOB_HOSTFILE",
     "-prefix-timestamp --prefix-output-with-timestamp": "pipe the output through `ts`",
@@ -92,6 +87,7 @@ def with_horovodrun_flags(command: click.Command) -> click.Command:
         click.Option([flag, _key(flag)], is_flag=flag not in _VALUES, hidden=True)
         for flag in (*_VALUES, *_SETTINGS, *_CONTROLLERS)
     ]
+    command.params.append(click.Option([_COOLDOWN, _key(_COOLDOWN)], nargs=2, hidden=True))
     return command
 
 
@@ -101,6 +97,8 @@ def translated(parsed: Mapping[str, Any]) -> dict[str, Any]:
     for flag, variable in _VALUES.items():
         if (text := parsed.get(_key(flag))) is not None:
             ours["env"] += (f"HOROVOD_{variable.name}={variable.read(Value(text, flag))}",)
+    if seconds := parsed.get(_key(_COOLDOWN)):
+        ours["cooldown_range"] += (",".join(seconds),)
     for key, table in (("env", _SETTINGS), ("controller", _CONTROLLERS)):
         for flag, text in table.items():
             if parsed.get(_key(flag)):

@@ -9,6 +9,7 @@ import click
 
 from hvdlaunch.launcher.checks.preflight import CHECKS, enforce, preflight
 from hvdlaunch.launcher.cli.flags import JobCommand, say, spec_from
+from hvdlaunch.launcher.job.discovery import with_present_hosts
 from hvdlaunch.launcher.plan import describe
 from hvdlaunch.launcher.plan.build import make_plan
 from hvdlaunch.launcher.runs.writer import RunDirectory
@@ -22,7 +23,7 @@ from hvdlaunch.shared.text import printable
 )
 def command(argv: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) -> None:
     """Show the ranks, devices, arithmetic and commands that train would use. Starts no rank."""
-    spec = spec_from(flags, argv)
+    spec = with_present_hosts(spec_from(flags, argv))
     run = RunDirectory(spec).identity
     if offline and spec.trainer:
         from hvdlaunch.launcher.prepare.trainer import inspect_trainer

@@ -40,28 +40,35 @@ def command(argv: tuple[str, ...], **flags: Any) -> int:
         return train_on_head(spec)
     release_terminal = detach() if spec.detach else lambda console, folder: None
     console = Console()
-    try:
-        try:
-            outcome = train(spec, console, lambda folder: release_terminal(console, folder))
-        except Interrupted as stop:
-            outcome = Outcome("stopped", stop.status, stop.message, cause=stop.cause)
+    is_requeued = False
+
+    def on_end(outcome: Outcome) -> None:
+        nonlocal is_requeued
         if outcome.state == "failed":
             console.write(f"error: {LaunchError(outcome.report, outcome.fix)}")
         else:
             console.say(outcome.report)
-        if outcome.state == "stopped":
-            _continue_in_slurm(spec, outcome, console)
+        is_requeued = outcome.state == "stopped" and _continue_in_slurm(spec, outcome, console)
+        console.flush()
+
+    try:
+        outcome = train(spec, console, lambda folder: release_terminal(console, folder), on_end)
+    except Interrupted as stop:
+        outcome = Outcome("stopped", stop.status, stop.message, cause=stop.cause)
+        on_end(outcome)
     finally:
         console.flush()
+    if is_requeued:
+        batchjob.await_requeue()
     return outcome.status
 
 
-def _continue_in_slurm(spec: JobSpec, outcome: Outcome, console: Console) -> None:
+def _continue_in_slurm(spec: JobSpec, outcome: Outcome, console: Console) -> bool:
+    """Return whether the job was requeued."""
     if node := spec.hosts[0].slurm:
         warned = outcome.status == EXIT_DRAINED and outcome.cause != STOP_CAUSE
         try:
-            if batchjob.requeue_or_resubmit(node.job, warned, spec.max_requeues, console.say):
-                console.flush()
-                batchjob.await_requeue()
+            return batchjob.requeue_or_resubmit(node.job, warned, spec.max_requeues, console.say)
         except HostError as error:
             console.warn(f"the job will not go on by itself: {error}")
+    return False

@@ -20,6 +20,7 @@ from hvdlaunch.errors import (
     UsageError,
 )
 from hvdlaunch.launcher.cluster.link import Inbox, Link, LoggedIn, Lost
+from hvdlaunch.launcher.cluster.silence import Silence
 from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec.model import HostSpec
@@ -41,6 +42,12 @@ Problems = Mapping[str, tuple[str, str | None]]
 
 class Timeout(Message):
     """No message came before the deadline."""
+
+
+class Unheard(Message):
+    """These hosts are silent, but their ranks may be training on."""
+
+    hosts: Sequence[str]
 
 
 class Interrupted(LaunchError):
@@ -71,6 +78,7 @@ class Cluster:
         self.on_output: Callable[[Output | Dropped], None] = lambda message: None
         self._inbox: Inbox = queue.SimpleQueue()
         self._links: dict[str, Link] = {}
+        self.silence = Silence()
         self.closed = threading.Event()
         self._handlers: dict[int, Any] = {}
 
@@ -213,5 +221,15 @@ class Cluster:
 
     def _beat(self) -> None:
         while not self.closed.wait(wire.HEARTBEAT_SECONDS):
-            for link in list(self._links.values()):
+            links = {
+                n: link for n, link in list(self._links.items()) if link.ready and not link.over
+            }
+            for link in links.values():
                 link.beat()
+            missed = {name: link.missed_beats for name, link in links.items()}
+            lost = self.silence.lost(missed)
+            for name in lost:
+                links[name].give_up()
+            awaited = {name for name, beats in missed.items() if beats == wire.SILENT_BEATS + 2}
+            if awaited.difference(lost):
+                self.post(Unheard(sorted(awaited.difference(lost))))

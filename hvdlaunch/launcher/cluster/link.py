@@ -36,6 +36,8 @@ class Ready(Message):
 class Lost(Message):
     reason: str
     fix: str | None
+    is_silent: bool = False
+    """Its ranks may still be running."""
 
 
 class Link:
@@ -57,7 +59,7 @@ class Link:
         self._outgoing: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._pipe: Pipe | None = None
         self.over = False
-        self._missed_beats = 0
+        self.missed_beats = 0
         self._listening = False
         if log.enabled:
             self.send(StartDebugLog())
@@ -70,13 +72,13 @@ class Link:
             self._outgoing.put(message)
 
     def beat(self) -> None:
-        if self.ready and not self.over:
-            self._outgoing.put(Beat())
-            self._missed_beats += self._listening  # Time spent writing logs does not count.
-            if self._missed_beats > wire.SILENT_BEATS:
-                seconds = wire.SILENT_BEATS * wire.HEARTBEAT_SECONDS
-                self._report_lost(f"it sent nothing for {seconds:g} s", "check it and the network")
-                self.close(0)
+        self._outgoing.put(Beat())
+        self.missed_beats += self._listening  # Time spent writing logs does not count.
+
+    def give_up(self) -> None:
+        seconds = (self.missed_beats - 1) * wire.HEARTBEAT_SECONDS
+        self._post(Lost(f"it sent nothing for {seconds:g} s", "check it and the network", True))
+        self.close(0)
 
     def disconnect(self) -> None:
         """Tell the agent to abort its ranks and exit."""
@@ -143,7 +145,7 @@ class Link:
                     self._post(message)
             self._listening = True
             data = pipe.read()
-            self._listening, self._missed_beats = False, 0
+            self._listening, self.missed_beats = False, 0
             if not data:
                 return
 

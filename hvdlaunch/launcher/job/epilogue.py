@@ -19,7 +19,7 @@ def epilogue(
         where = (
             f"--run-dir {spec.run_dir}" if spec.run_dir else f"--name {os.path.basename(folder)}"
         )
-        saves = spec.trainer or any(attempt.has(Checkpointing) for attempt in history)
+        saves = spec.trainer or spec.auto or any(attempt.has(Checkpointing) for attempt in history)
         how = "To resume" if saves else "If the script can resume from checkpoints of its own"
         text += f"\n  {how}, run the same command with {where}"
         text += " and without --fresh" * spec.fresh

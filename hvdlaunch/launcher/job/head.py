@@ -122,7 +122,9 @@ def main() -> None:
     """Run the launcher on the head."""
     fields = json.load(sys.stdin)
     hosts, given = tuple(map(HostSpec.from_json, fields["hosts"])), frozenset(fields["given"])
-    fields |= {name: tuple(fields[name]) for name in ("command", "notes", "mpi_args")}
+    fields |= {
+        name: tuple(fields[name]) for name in ("command", "notes", "mpi_args", "cooldown_range")
+    }
     trainer = fields["trainer"] and Preset(**fields["trainer"])
     spec = JobSpec(**fields | {"hosts": hosts, "given": given, "trainer": trainer})
     os.chdir(os.path.expanduser("~"))

@@ -1,20 +1,20 @@
-"""Pure functions that decide whether to restart after a failure, when, and at what size."""
+"""Pure functions that decide whether to restart after a failure, and when."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hvdlaunch.launcher.attempt.events import Event, Outcome, messages_in
 from hvdlaunch.launcher.cluster.link import Lost
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.spec.model import JobSpec
-from hvdlaunch.shared.protocol import reports, wire
+from hvdlaunch.shared.protocol import reports
 
-# An agent gives up after eleven heartbeats without input, and takes 2.5 s to kill its ranks.
-FENCE_SECONDS = (wire.SILENT_BEATS + 1) * wire.HEARTBEAT_SECONDS + 3
-_MAX_WITHOUT_PROGRESS = 3
+RETURN_SECONDS = 25.0
+"""The time that a lost host gets to come back, where the job cannot go on without it."""
+MAX_WITHOUT_PROGRESS = 3
+_KILL_SECONDS = 3.0
 _LONG_ENOUGH_SECONDS = 600  # to count as progress in a job that reports no checkpoints
 
 
@@ -24,14 +24,15 @@ class FinishedAttempt(NamedTuple):
     plan: LaunchPlan
     events: Sequence[Event]
     outcome: Outcome
+    saved_further: bool = False
 
     def has(self, kind: type[reports.Report]) -> bool:
         return bool(messages_in(self.events, kind))
 
     @property
     def progressed(self) -> bool:
-        if self.has(reports.Checkpointing):
-            return self.has(reports.Checkpointed)
+        if self.plan.spec.auto or self.has(reports.Checkpointing):
+            return self.saved_further
         return (
             bool(self.events) and self.events[-1].time - self.events[0].time >= _LONG_ENOUGH_SECONDS
         )
@@ -41,75 +42,38 @@ class FinishedAttempt(NamedTuple):
         return [event.host for event in self.events if isinstance(event.what, Lost)]
 
 
-def restart_limit(spec: JobSpec) -> int:
-    """Return how many restarts are allowed. --min-ranks alone allows one for each host."""
-    return (
-        len(spec.hosts)
-        if spec.min_ranks and "max_restarts" not in spec.given
-        else spec.max_restarts
-    )
+def failures(history: Sequence[FinishedAttempt]) -> list[FinishedAttempt]:
+    return [attempt for attempt in history if attempt.outcome.state == "failed"]
 
 
-def _attempts_without_progress(history: Sequence[FinishedAttempt]) -> int:
-    return next(
-        (count for count, attempt in enumerate(reversed(history)) if attempt.progressed),
-        len(history),
-    )
+def has_own_limit(spec: JobSpec) -> bool:
+    """An elastic job goes on for as long as it makes progress, unless the user sets a limit."""
+    return "max_restarts" in spec.given or not spec.is_elastic
+
+
+def _failures_without_progress(history: Sequence[FinishedAttempt]) -> int:
+    last = max((place for place, attempt in enumerate(history) if attempt.progressed), default=-1)
+    return len(failures(history[last + 1 :]))
 
 
 def why_not_restart(spec: JobSpec, history: Sequence[FinishedAttempt]) -> str | None:
     """Return why the failed job must not be restarted, or None."""
     if history[-1].outcome.cause == "check":
         return "it would fail in the same way"
-    if len(history) > restart_limit(spec):
-        return f"it has been restarted {len(history) - 1} times"
-    if _attempts_without_progress(history) >= _MAX_WITHOUT_PROGRESS:
-        return f"it has failed {_MAX_WITHOUT_PROGRESS} times in a row with no progress"
+    if has_own_limit(spec) and len(failures(history)) > spec.max_restarts:
+        return f"it has been restarted {len(failures(history)) - 1} times"
+    if _failures_without_progress(history) >= MAX_WITHOUT_PROGRESS:
+        return f"it has failed {MAX_WITHOUT_PROGRESS} times in a row with no progress"
     return None
 
 
 def delay(history: Sequence[FinishedAttempt]) -> float:
     """Return the seconds to wait.
 
-    A lost host's ranks must be dead before others write the same checkpoints.
+    The ranks of a host whose agent has died are killed within them. Those of a host that is cut
+    off live on, but Horovod lets them take no step without the others. Independent ones would.
     """
-    return max(
-        3.0 * (_attempts_without_progress(history) - 1), FENCE_SECONDS if history[-1].lost else 0
-    )
-
-
-def checkpoint_folder(history: Sequence[FinishedAttempt]) -> str | None:
-    """Return the folder where the library has saved. A restart must find a checkpoint there."""
-    paths = [
-        saved.path
-        for attempt in history
-        for saved in messages_in(attempt.events, reports.Checkpointed)
-    ]
-    return paths[-1].rpartition("/")[0] if paths else None
-
-
-def resized(
-    spec: JobSpec, first: FinishedAttempt, present: Collection[str], size: int
-) -> tuple[JobSpec, str]:
-    """Return the job on `size` ranks of the present hosts, and a message about its batch."""
-    batch = first.plan.scaling.batch
-    steps, left = divmod(batch.ranks * batch.accumulate, size)
-    applied = any(
-        "accumulate" in each.options for each in messages_in(first.events, reports.Applied)
-    )
-    if not left and (applied or any("{accumulate}" in argument for argument in spec.command)):
-        accumulate, effect = steps, f"the effective batch is kept by accumulating {steps} steps"
-    else:
-        accumulate, effect = (
-            batch.accumulate,
-            "the effective batch changes, so the rate is recalculated",
-        )
-    smaller = dataclasses.replace(
-        spec,
-        hosts=tuple(host for host in spec.hosts if host.name in present),
-        ranks=size,
-        batch_size=batch.per_rank,
-        accumulate=accumulate,
-        global_batch_size=None,
-    )
-    return smaller, effect
+    last, spec = history[-1], history[-1].plan.spec
+    if spec.independent and any(each.is_silent for each in messages_in(last.events, Lost)):
+        return spec.launcher_timeout + spec.grace
+    return max(3.0 * (_failures_without_progress(history) - 1), _KILL_SECONDS * bool(last.lost))

@@ -15,11 +15,14 @@ from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.plan.build import check_spec
 from hvdlaunch.launcher.plan.devices import hosts_needed
 from hvdlaunch.launcher.plan.model import LaunchPlan, RunIdentity
+from hvdlaunch.launcher.plan.placeholders import placeholders_in
 from hvdlaunch.launcher.prepare.shards import stage_shards
 from hvdlaunch.launcher.prepare.survey import survey
 from hvdlaunch.launcher.prepare.sync import project_files, sync
 from hvdlaunch.launcher.prepare.trainer import stage_config
 from hvdlaunch.launcher.spec.model import JobSpec
+from hvdlaunch.launcher.transport import bundle
+from hvdlaunch.shared.protocol.questions import HasBundle, MakeFolder
 
 
 def plan_job(
@@ -60,3 +63,23 @@ def stage(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[str, str
     """Write the files that the ranks will read. Return each manifest's checksum."""
     stage_config(cluster, plan)
     return stage_shards(cluster, plan, console)
+
+
+def make_run_folders(cluster: Cluster, plan: LaunchPlan) -> None:
+    """A job that never names the folder can do without it, as in a read-only directory."""
+    failures = cluster.ask({host.name: MakeFolder(host.run_dir) for host in plan.hosts})
+    fix = "give --run-dir a folder that every host can write to"
+    problems = {
+        host.name: (f"cannot create {host.run_dir}: {failures[host.name]}", fix)
+        for host in plan.hosts
+        if failures[host.name]
+    }
+    if problems and "run_dir" in placeholders_in(plan.spec):
+        raise folded(problems, HostError)
+
+
+def drop_hosts_without_bundle(cluster: Cluster, plan: LaunchPlan) -> None:
+    """Disconnect from the hosts whose cache was cleaned. A new login sends the bundle again."""
+    question = HasBundle(len(bundle.files()))
+    answers = cluster.ask({host.name: question for host in plan.hosts if cluster.has(host.name)})
+    cluster.release(name for name, is_whole in answers.items() if not is_whole)

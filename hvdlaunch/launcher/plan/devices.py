@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -39,6 +40,13 @@ def hosts_needed(spec: JobSpec) -> tuple[HostSpec, ...]:
 
 
 def choose_devices(spec: JobSpec, facts: Mapping[str, HostFacts] | None) -> Devices:
+    devices = _choose_devices(spec, facts)
+    if spec.max_ranks and sum(map(len, devices.slots.values())) > spec.max_ranks:
+        return _choose_devices(dataclasses.replace(spec, ranks=spec.max_ranks), facts)
+    return devices
+
+
+def _choose_devices(spec: JobSpec, facts: Mapping[str, HostFacts] | None) -> Devices:
     hosts = [host for host in spec.hosts if facts is None or host.name in facts]
     if facts is None:
         return _offline(spec, hosts)

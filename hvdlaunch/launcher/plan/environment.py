@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 
@@ -74,7 +75,7 @@ def host_environment(
     plan: LaunchPlan, host: HostPlan, environ: Mapping[str, str]
 ) -> dict[str, str]:
     """Return the variables of all ranks of a host. The agent adds addresses that only it knows."""
-    spec = plan.spec
+    spec, run = plan.spec, plan.run
     settings = job_values(plan) | {
         "run_id": plan.run.id,
         "device": plan.device,
@@ -83,7 +84,12 @@ def host_environment(
         "lr_scaling": plan.scaling.rule,
         "base_batch_size": str(plan.scaling.base_batch or ""),
         "checkpoints": "resume" if spec.resume else "fresh" if spec.fresh else "",
-        "must_resume": plan.run.checkpoints or "",
+        "saved": json.dumps(run.saved) if run.saved else "",
+        "finished": "1" * (run.has_finished and not spec.resume),
+        "between_failures": f"{run.between_failures:.0f}" if run.between_failures else "",
+        "checksums": json.dumps(run.checksums) if run.checksums else "",
+        "batch_share": "" if run.batch_share == 1 else str(run.batch_share),
+        "grace": f"{spec.grace:g}" if "grace" in spec.given else "",
         "skip_check": ",".join(spec.skip_check),
         "reduce_on": "cpu" if plan.uses_mig else "",
         "given": ",".join(sorted(spec.given)),

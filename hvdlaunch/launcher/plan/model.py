@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,12 +20,20 @@ class RunIdentity(NamedTuple):
     base_lr: float | None = None
     base_batch_size: int | None = None
     """What earlier attempts of this run stored."""
-    checkpoints: str | None = None
-    """A folder in which this attempt must find a checkpoint."""
+    saved: tuple[str, ...] = ()
+    """The last checkpoint in each of the run's folders, which this attempt must account for."""
     trainer: dict[str, Any] | None = None
     """The last attempt's `TrainerPlan.memory`."""
     seed: int | None = None
     """The seed of an --auto run that was given none."""
+    has_finished: bool = False
+    """An attempt has succeeded, and none has saved since."""
+    between_failures: float | None = None
+    """The seconds for which recent attempts have run, for each that failed."""
+    checksums: dict[str, str | None] | None = None
+    """Those of the training manifests, once the hosts have read them."""
+    batch_share: Fraction = Fraction(1)
+    """After a resize, the part of its usual batch that a rank takes."""
 
 
 class Problem(NamedTuple):

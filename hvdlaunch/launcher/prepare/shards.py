@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Mapping
 
 from hvdlaunch.errors import HostError
@@ -75,14 +74,13 @@ def _agreed(path: str, reports: Mapping[str, ShardSummary]) -> ShardSummary:
     return next(iter(reports.values()))
 
 
-def hosts_sharing_disk(cluster: Cluster, plan: LaunchPlan) -> set[str]:
-    """Return the hosts that see what the first one writes in the run's folder."""
-    first, path, mark = plan.hosts[0], RunPaths().disk_mark, os.urandom(8)
-    transfer.upload(
-        cluster, {first.name: first.run_dir}, [transfer.Upload(path, 0o600, lambda: mark)]
-    )
-    checksums = {path: hashlib.sha256(mark).hexdigest()}
-    differing = cluster.ask(
-        {host.name: CompareFiles(host.run_dir, checksums) for host in plan.hosts}
-    )
-    return {name for name, paths in differing.items() if not paths}
+def leave_a_mark(cluster: Cluster, plan: LaunchPlan, mark: bytes) -> None:
+    """Write it in the run's folder on the first host."""
+    first, file = plan.hosts[0], transfer.Upload(RunPaths().disk_mark, 0o600, lambda: mark)
+    transfer.upload(cluster, {first.name: first.run_dir}, [file])
+
+
+def sees_the_mark(cluster: Cluster, plan: LaunchPlan, mark: bytes) -> bool:
+    """Tell whether the first host shares its disk with the one that has the mark."""
+    first, checksums = plan.hosts[0], {RunPaths().disk_mark: hashlib.sha256(mark).hexdigest()}
+    return not cluster.ask({first.name: CompareFiles(first.run_dir, checksums)})[first.name]

@@ -51,6 +51,13 @@ def survey(
     return dataclasses.replace(plan, problems=(*plan.problems, *problems))
 
 
+def count_slots(cluster: Cluster, spec: JobSpec, host: HostSpec) -> int:
+    """Ask a host how many ranks it can run."""
+    alone = dataclasses.replace(spec, hosts=(host,), ranks=None)
+    facts = _gather_facts(cluster, alone, RunIdentity("", "."), [])
+    return len(choose_devices(alone, facts).slots[host.name])
+
+
 def _gather_facts(
     cluster: Cluster, spec: JobSpec, run: RunIdentity, needs: list[str]
 ) -> dict[str, HostFacts]:

@@ -19,9 +19,11 @@ from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.masking import masked
 from hvdlaunch.launcher.plan.describe import as_json
 from hvdlaunch.launcher.plan.model import LaunchPlan, RunIdentity
+from hvdlaunch.launcher.runs import history, naming
 from hvdlaunch.launcher.runs.paths import RUNS, RunPaths, registry
 from hvdlaunch.launcher.schedulers.slurm import batchjob
 from hvdlaunch.launcher.spec.model import JobSpec
+from hvdlaunch.shared.protocol.reports import Checkpointed
 
 RUN_FORMAT = 1
 
@@ -64,20 +66,28 @@ class RunDirectory:
         self._debug_log = debug_log
         new_id = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
         # A requeued job runs the same command again, and must find the same folder.
-        node = spec.hosts[0].slurm
-        chain = f"slurm-{batchjob.origin(node.job)}-{_digest(spec)}" if node else None
+        chain, prefix = naming.slurm_name(spec), naming.slurm_prefix(spec)
         batch = "SLURM_TASK_PID" in os.environ and not os.isatty(0)
-        self._given = spec.run_dir or os.path.join(
-            RUNS, spec.name or (chain if batch else None) or new_id
-        )
+        name = spec.name or (chain if batch else None)
+        self.unfinished = None
+        """The name of an earlier run of this --auto command, which this one does not go on with."""
+        if spec.auto and not (name or spec.run_dir or spec.fresh):
+            self.unfinished = naming.unfinished_with(spec)
+        if spec.resume and self.unfinished:
+            name, self.unfinished = self.unfinished, None
+        self._given = spec.run_dir or os.path.join(RUNS, name or new_id)
         self.path = os.path.expanduser(self._given)
         self.paths = RunPaths(self.path)
         self._lock: IO[str] | None = None
         self._registered = False
         self._stored = read_record(self.path)
         self._record: dict[str, Any] = {"id": new_id, "attempts": [], **(self._stored or {})}
-        requeued = chain and chain == self._record.get("slurm") and batchjob.requeues()
-        self._record["slurm"] = chain
+        old_chain = self._record.get("slurm") or ""
+        is_same = chain == old_chain or self._record.get("typed") == naming.typed()
+        requeued = prefix and old_chain.startswith(prefix) and is_same and batchjob.requeues()
+        self._record.update(slurm=chain, typed=naming.typed(), command=naming.command_of(spec))
+        if not requeued or "progressed_in" not in self._record:
+            self._record["progressed_in"] = batchjob.requeues() - 1
         if spec.fresh and not requeued:  # A new identity makes the old checkpoints another run's.
             self._record.update(id=new_id, base_lr=None, base_batch_size=None, trainer=None)
             self._record["seed"] = None
@@ -87,6 +97,14 @@ class RunDirectory:
             self._seed = self._record.get("seed", 0 if self._stored else None)
             self._seed = int.from_bytes(os.urandom(3), "big") if self._seed is None else self._seed
         self._record["name"] = spec.name or os.path.basename(os.path.abspath(self.path))
+        self.saves = history.Saves(self._record["id"])
+        self.saves.read(self.paths, self._record["attempts"])
+        self.saves.has_finished &= not requeued
+        is_begun = self._stored and self._stored["id"] == self._record["id"]
+        self.last_checksums: dict[str, str | None] = {}
+        """Those of the manifests that the last attempt read."""
+        for attempt in self._record["attempts"][-1:] if is_begun else ():
+            self.last_checksums = attempt.get("data", {})
 
     @property
     def identity(self) -> RunIdentity:
@@ -100,7 +118,18 @@ class RunDirectory:
             *stored,
             trainer=record.get("trainer"),
             seed=self._seed,
+            saved=self.saves.last,
+            has_finished=self.saves.has_finished,
+            between_failures=history.between_failures(record["attempts"]),
         )
+
+    @property
+    def requeues_without_progress(self) -> int:
+        """Count the starts of the Slurm job, with this one, since the run last got further."""
+        return batchjob.requeues() - int(self._record["progressed_in"])
+
+    def note_progress(self) -> None:
+        self._record["progressed_in"] = batchjob.requeues()
 
     @property
     def _attempt(self) -> int:
@@ -158,6 +187,7 @@ class RunDirectory:
             self._registered = True
             register(self.path)
         self._record["attempts"] = [*self._record["attempts"], attempt]
+        self.last_checksums = checksums
         self._record.update(
             state="running",
             status=None,
@@ -172,6 +202,11 @@ class RunDirectory:
         self._save_record()
 
     def log(self, event: Event) -> None:
+        if isinstance(event.what, Checkpointed):
+            self.saves.add(event.what.path)
+            if not self._record.get("saves"):
+                self._record["saves"] = True
+                self._save_record()
         path = self.paths.events(self._attempt)
         with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
             file.write(json.dumps(event.as_json()) + "\n")
@@ -186,12 +221,6 @@ class RunDirectory:
 
     def _save_record(self) -> None:
         save_json(self.paths.record, {**self._record, "format": RUN_FORMAT})
-
-
-def _digest(spec: JobSpec) -> str:
-    """Return a hash that differs between the runs of one job script."""
-    options = [(name, getattr(spec, name)) for name in sorted(spec.given)]
-    return hashlib.sha256(ascii(options).encode()).hexdigest()[:6]
 
 
 def _privately(path: str, flags: int) -> int:

@@ -61,6 +61,13 @@ def from_hostfile(path: str) -> list[Entry]:
     return entries
 
 
+def from_discovery(output: str, script: str) -> list[Entry]:
+    """Read what a discovery script has printed. As in horovodrun, a repeated line counts once."""
+    lines = dict.fromkeys(line.partition("#")[0].strip() for line in output.splitlines())
+    origin = f"the output of {script}"
+    return _collect(each for line in lines if line for each in _hostfile_line(Value(line, origin)))
+
+
 def _collect(entries: Iterable[Entry], repeats: bool = False) -> list[Entry]:
     """Merge the entries. With `repeats`, a bare name that is listed N times has N ranks."""
     seen: dict[str, Entry] = {}

@@ -85,6 +85,13 @@ def load_spec(
             )
     machines = tuple(map(host, chosen or [this_machine]))
     spec = JobSpec(machines, frozenset(settings), notes=notes, **settings)
+    if spec.host_discovery_script:
+        if named or allocated or spec.head:
+            other = "--head" if spec.head else "--hosts" if named else "the Slurm job"
+            raise UsageError(
+                f"both {other} and --host-discovery-script choose the hosts", "keep one of them"
+            )
+        spec = dataclasses.replace(spec, host_defaults=host(this_machine._replace(name="*")))
     spec = _with_preset(spec)
     _check_combinations(spec)
     return spec
@@ -172,6 +179,10 @@ def _check_combinations(spec: JobSpec) -> None:
         )
     if spec.auto and not spec.command:
         raise UsageError("--auto has no script to distribute", "name it after the options")
+    if spec.max_ranks and spec.max_ranks < max(spec.min_ranks or 0, spec.ranks or 0):
+        raise UsageError(
+            f"--max-np {spec.max_ranks} is less than -np or --min-np", "correct one of them"
+        )
     if spec.resume and spec.fresh:
         raise UsageError("--resume and --fresh contradict each other", "keep one of them")
     if spec.base_batch_size and not (spec.batch_size or spec.global_batch_size or spec.trainer):

@@ -97,6 +97,9 @@ class JobSpec:
     notes: tuple[str, ...] = ()
     """Notes on how the options were read, which the launcher prints."""
 
+    host_defaults: HostSpec | None = None
+    """The settings of a host that only the discovery script names."""
+
     command: tuple[str, ...] = option(readers.command, "", "What to run.", default=(), flags=())
 
     ranks: int | None = option(
@@ -196,12 +199,49 @@ class JobSpec:
         "Stop if no rank does anything for this long; 0 never.",
         default=600.0,
     )
-    max_restarts: int = option(values.integer(0), "N", "Start again after a failure.", default=0)
+    launcher_timeout: float = option(
+        values.positive,
+        "SECONDS",
+        "Train on this long while the launcher is silent, then save and stop.",
+        default=600.0,
+    )
+    max_restarts: int = option(
+        values.integer(0),
+        "N",
+        "Start again after a failure.",
+        default=0,
+        flags=("--max-restarts", "--reset-limit"),
+    )
     min_ranks: int | None = option(
         values.integer(1),
         "N",
         "Go on without a lost host if N ranks are left.",
         flags=("--min-ranks", "--min-np", "--min-num-proc"),
+    )
+    max_ranks: int | None = option(
+        values.integer(1),
+        "N",
+        "Take in hosts that come, up to N ranks.",
+        flags=("--max-ranks", "--max-np", "--max-num-proc"),
+    )
+    host_discovery_script: str | None = option(
+        readers.shell_line, "FILE", "A program that prints the hosts that may be used now."
+    )
+    slots_per_host: int | None = option(
+        values.integer(1, MAX_RANKS_PER_HOST),
+        "N",
+        "The ranks of a discovered host that has no count.",
+        hidden=True,
+    )
+    elastic_timeout: float = option(
+        values.non_negative, "SECONDS", "Time to wait for enough hosts.", default=600.0, hidden=True
+    )
+    cooldown_range: tuple[float, float] = option(
+        readers.seconds_range,
+        "LEAST,MOST",
+        "Seconds for which a host that keeps failing is left out.",
+        default=(10.0, 3600.0),
+        hidden=True,
     )
     resume_args: dict[str, str | None] = option(
         readers.changed_flags,
@@ -258,6 +298,10 @@ class JobSpec:
         values.word, "DIR", "Also write DIR/rank.N/stdout and stderr.", hidden=True
     )
     verbose: bool = option(values.switch, None, "Print the plan.", default=False, hidden=True)
+
+    @property
+    def is_elastic(self) -> bool:
+        return bool(self.min_ranks or self.max_ranks or self.host_discovery_script)
 
 
 @dataclass(frozen=True)

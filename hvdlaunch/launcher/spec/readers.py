@@ -14,6 +14,7 @@ from hvdlaunch.launcher.spec.values import (
     items,
     mapping,
     matching,
+    positive,
     shaped,
     text,
     word,
@@ -128,6 +129,15 @@ def sbatch_options(value: Value) -> dict[str, str | None]:
 def shell_line(value: Value) -> str:
     """Read a line for the shell, or a list of arguments, which are then quoted."""
     return shlex.join(command(value)) if isinstance(value.content, list) else word(value).strip()
+
+
+@shaped(type=["string", "array"])
+def seconds_range(value: Value) -> tuple[float, float]:
+    words = " ".join(map(text, items(value))).replace(",", " ").split()
+    seconds = [positive(Value(each, value.origin)) for each in words]
+    if len(seconds) != 2 or seconds[0] > seconds[1]:
+        raise value.error("this is not a range of seconds", "write the least and the most: 10,600")
+    return seconds[0], seconds[1]
 
 
 @shaped(type="object")

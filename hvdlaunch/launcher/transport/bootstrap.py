@@ -109,7 +109,7 @@ def _boot_source() -> str:
 
 def shell_script(host: HostSpec, marker: str, text_only: bool) -> str:
     """Return one compound command, so that the shell reads all of it before it runs any."""
-    boot = _boot_source() + f"boot({marker!r}, {bundle.digest()!r}, {text_only})\n"
+    boot = _boot_source() + f"boot{(marker, bundle.digest(), len(bundle.files()), text_only)!r}\n"
     if host.python:
         choose = f"python={_path(host.python)}"
     elif host.wrapper:

@@ -10,7 +10,8 @@ from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.training import checkpoint_files as files
-from hvdlaunch.rank.training.checkpoint_files import Name, Snapshot
+from hvdlaunch.rank.training.checkpoint_files import Snapshot
+from hvdlaunch.shared.checkpoint_names import Name
 
 
 class Backup(Checkpoint):
@@ -26,16 +27,21 @@ class Backup(Checkpoint):
         state.checkpoint_stages.pop(os.path.abspath(self.directory), None)
         snapshot = super().open()
         if snapshot:  # Keras's callbacks and History begin anew.
-            snapshot.state.update(callbacks=[], history={}, epochs=[])
-        elif self._writes and {"latest.weights.h5", "chief"} & set(os.listdir(self.directory)):
+            snapshot.state.update(callbacks=[], attributes={}, history={}, epochs=[])
+        elif self.folder.writes and {"latest.weights.h5", "chief"} & set(
+            os.listdir(self.directory)
+        ):
             warn(f"{self.directory} holds a backup from a run without hvdlaunch, which is not used")
         return snapshot
 
-    def _eligible(self, found: List[Name]) -> List[Name]:
-        return found
+    def _run_to_follow(self, found: List[Name]) -> str:
+        return found[-1].run if found else str(self.folder.run)
+
+    def _refuse_to_start_over(self, had_some: bool) -> None:
+        warn(f"{self.directory} holds no backup any more, so this fit starts from the beginning")
 
     def finish(self) -> None:
-        if self._deletes and self._writes:
+        if self._deletes and self.folder.writes:
             with contextlib.suppress(OSError):
                 for name in files.listing(self.directory):
                     os.remove(os.path.join(self.directory, str(name)))

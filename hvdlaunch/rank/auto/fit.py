@@ -13,8 +13,10 @@ from hvdlaunch.rank.auto.data import sources
 from hvdlaunch.rank.auto.data.dealer import Cut, Dealer
 from hvdlaunch.rank.auto.data.sequences import Sequence as SequenceSource
 from hvdlaunch.rank.auto.data.sources import Source
+from hvdlaunch.rank.auto.entry import entry_of
 from hvdlaunch.rank.auto.files import disks, lockstep
 from hvdlaunch.rank.auto.joining import join
+from hvdlaunch.rank.auto.resuming import AutoCheckpoint, Course
 from hvdlaunch.rank.auto.stepping import TrainStep, Validation
 from hvdlaunch.rank.auto.updates import AutoTraining
 from hvdlaunch.rank.hook import channel
@@ -25,13 +27,13 @@ from hvdlaunch.rank.keras import callbacks, compat, proof
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.compat import keras
 from hvdlaunch.rank.keras.epochs import KERAS_BATCH_SIZE, FitArguments, run_epochs
-from hvdlaunch.rank.keras.training import optimizers_of
+from hvdlaunch.rank.keras.training import has_mean_loss, optimizers_of, report_batch
 from hvdlaunch.rank.tensorflow import batches, collectives
-from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.job import batch_share, init
 from hvdlaunch.rank.tensorflow.sharding import Shard
 from hvdlaunch.rank.tensorflow.sources import Turn
 from hvdlaunch.rank.training.errors import JobError, ScriptError
-from hvdlaunch.rank.training.loop import Loop
+from hvdlaunch.rank.training.loop import Epoch, Loop
 from hvdlaunch.shared.protocol import reports
 from hvdlaunch.shared.rates import Batch, Scaling
 
@@ -101,16 +103,25 @@ def _fit(model: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitS
     validation = (
         None if held_out is None else _validation(training, held_out, arguments, seed, stack)
     )
+    data = dealer.describe()
     checkpoint = _checkpoint(listed, dealer.batches_per_step * training.group)
+    if not (checkpoint or state.loops):  # A resume would not repeat a fit inside a callback.
+        checkpoint = AutoCheckpoint(model, entry_of(training, arguments, data))
     _learn_disks(listed)
 
     with Loop(training, dealer, checkpoint) as loop:
         step = TrainStep(
             training, loop, source, dealer, arguments.class_weight, (seed, state.auto.fits)
         )
-        if checkpoint:
-            step.trace()  # which creates the variables that are to be restored
-        snapshot = loop.resume()
+        course, snapshot = Course(training, loop, step, validation), loop.open()
+        if not snapshot:
+            loop.resume(None)
+
+        def train(epoch: Epoch) -> Any:
+            if isinstance(checkpoint, AutoCheckpoint) and not epoch.first_batch:
+                checkpoint.note_epoch()
+            return step.through(epoch, listeners, may_stop)
+
         may_stop = callbacks.may_stop_mid_epoch(listed)
         listeners = callbacks.for_this_rank(
             model,
@@ -122,14 +133,15 @@ def _fit(model: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitS
             steps=dealer.batches_per_epoch,
         )
         logs = run_epochs(
-            model,
+            training,
             loop,
             arguments,
             listed,
             listeners,
-            lambda epoch: step.through(epoch, listeners, may_stop),
+            train,
             (lambda: validation(listeners)) if validation else None,
             snapshot,
+            lambda: course.begin(snapshot),
         )
     if isinstance(checkpoint, Backup):
         checkpoint.finish()
@@ -147,7 +159,7 @@ def _source(
     elif isinstance(data, tf.data.Dataset):
         source = sources.Dataset(data)
     elif isinstance(data, keras.utils.Sequence):
-        source = SequenceSource(data, shuffle, arguments)
+        source = SequenceSource(data, shuffle, arguments, "validation" * evaluation)
     elif isinstance(data, collections.abc.Iterator):
         source = sources.Generator(data)
     else:
@@ -169,11 +181,16 @@ def _source(
 def _dealer(training: AutoTraining, source: Source, limit: Optional[int], seed: int) -> Dealer:
     job, is_own_part = init(), source.is_own_part()
     size = source.batch_size or max(collectives.gather(batches.rows_in(source.sample)))
-    cut = Cut()
-    if job.batch_size and job.batch_size != size:
-        cut = Cut(rows=job.batch_size)
-    elif not (job.batch_size or is_own_part) and job.size > 1 and _is_global_batch(training.model):
-        cut = Cut(split=batches.can_be_cut(source.sample))
+    is_global = state.auto.batch_is_global and has_mean_loss(training.model)
+    is_global &= not (job.batch_size or is_own_part) and batches.can_be_cut(source.sample)
+    rows = job.batch_size or size
+    if batches.can_be_cut(source.sample) and not (job.batch_size or is_global):
+        rows = max(1, round(size * batch_share()))
+    cut = Cut(rows=rows) if rows != size else Cut(split=is_global and job.size > 1)
+    if is_global:
+        channel.report(reports.Batched(None, is_global=True))
+    else:
+        report_batch(rows if batches.can_be_cut(source.sample) else None, training.model)
     if cut.split:
         say_once(f"--auto: as under MirroredStrategy, the ranks split each batch of {size}")
     if cut and not batches.can_be_cut(source.sample):
@@ -212,16 +229,6 @@ def _dealer(training: AutoTraining, source: Source, limit: Optional[int], seed: 
             f"--auto: each rank takes {dealer.steps:,} batch{'es' * (dealer.steps > 1)} in an epoch"
         )
     return dealer
-
-
-def _is_global_batch(model: Any) -> bool:
-    """Under MirroredStrategy it is. Splitting it is only right for a loss that is a mean."""
-    is_plain = all(
-        getattr(type(model), name) is getattr(keras.Model, name)
-        for name in ("train_step", "compute_loss")
-    )
-    reductions = (getattr(each, "reduction", "mean") for each in tf.nest.flatten(model.loss))
-    return state.auto.batch_is_global and is_plain and not {"sum", "none", None} & set(reductions)
 
 
 def _validation(

@@ -10,11 +10,12 @@ from hvdlaunch.errors import HostError
 from hvdlaunch.rank.auto import compat, world
 from hvdlaunch.rank.auto.data import recording
 from hvdlaunch.rank.auto.files import lockstep, routing, saving
-from hvdlaunch.rank.hook import watchdog
+from hvdlaunch.rank.hook import channel, watchdog
 from hvdlaunch.rank.hook.imports import after_import, hide_from_autograph
 from hvdlaunch.rank.hook.printing import say, warn_once
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
+from hvdlaunch.shared.protocol import reports
 
 _STARTED = "HVDLAUNCH_AUTO_STARTED"
 _MIRRORING = ("MirroredStrategy", "CollectiveAllReduceStrategy", "MultiWorkerMirroredStrategy")
@@ -34,6 +35,7 @@ def install() -> None:
     state.auto.pid = os.getpid()
     is_child = _STARTED in os.environ
     os.environ[_STARTED] = "1"
+    channel.report(reports.Hooked())
     world.install()
     recording.install()
     after_import(

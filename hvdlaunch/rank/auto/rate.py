@@ -10,11 +10,13 @@ from typing import Any, Dict, Iterator, Optional, Sequence
 
 import tensorflow as tf
 
+from hvdlaunch.rank.hook.printing import say
 from hvdlaunch.rank.hook.settings import given, setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import keras, raw
-from hvdlaunch.rank.keras.learning_rate import Schedule, announce, peak, tidy
+from hvdlaunch.rank.keras.gradients import own_variable
+from hvdlaunch.rank.keras.learning_rate import Schedule, announce, peak, tidy, warmed_on_resume
 from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.shared.rates import Batch, Scaling
 
@@ -28,17 +30,22 @@ class ScriptRate:
         self._warmed = 0.0 if self._warmup_epochs else 1.0
         self._warmup_updates, self._batches_per_update = 1, 1.0
         self._announced: Any = None
+        self._base: Optional[float] = None  # Finding a schedule's peak takes longer than a save.
         counter = raw(compat.iterations(optimizer))
-        self._multiplier, self._scaled = (tf.Variable(0.0, trainable=False) for _ in range(2))
-        self._updates = tf.Variable(0, dtype=counter.dtype, trainable=False)
-        self._counted = tf.Variable(0, dtype=counter.dtype, trainable=False)
+        self._multiplier, self._scaled = (own_variable(0.0) for _ in range(2))
+        self._updates = own_variable(0, counter.dtype)
+        self._counted = own_variable(0, counter.dtype)
         """What we last left in `iterations`. Any other value was restored by the script."""
         self._published: Optional[float] = None
+        written = compat.written_rate(self._optimizer)
+        self.first = None if callable(written) else tidy(raw(written))
+        """The rate with which the script made the optimizer, if that is a number."""
 
     def begin_fit(
         self, scaling: Scaling, batches_per_update: float, updates_per_epoch: int
     ) -> None:
         self.scaling, self._batches_per_update = scaling, batches_per_update
+        self._base = None
         self._warmup_updates = max(1, round(self._warmup_epochs * updates_per_epoch))
         self._publish()
 
@@ -75,8 +82,11 @@ class ScriptRate:
         self._counted.assign(counter.assign_add(made * tf.cast(batches, count.dtype)))
 
     def state(self) -> Dict[str, Any]:
+        self._base = self._base or own_rate(self._optimizer) * self.gain
         return {
-            "base": own_rate(self._optimizer) * self.gain,
+            "base": self._base,
+            "first": self.first,
+            "warmup_epochs": self._warmup_epochs,
             "base_batch": self.scaling.base_batch,
             "level": float(script_rate(self._optimizer)) * self.gain,
             "warmed": self._warmed,
@@ -90,21 +100,22 @@ class ScriptRate:
         if "updates" not in stored:
             stored = self._from_version_1(stored)
         self.gain = self.gain if "lr" in given() else stored["gain"]
-        self._warmed = stored["warmed"] if self._warmup_epochs else 1.0
+        self._warmed = warmed_on_resume(stored, self._warmup_epochs)
+        written = raw(compat.written_rate(self._optimizer))
+        if not callable(written):  # Keras 2 does not list it among the optimizer's variables.
+            written.assign(stored["level"] / stored["gain"])
+        if self.first and stored.get("first") not in (None, 0, self.first):
+            say(f"the script's rate has changed from {stored['first']:g} to {self.first:g}")
+            written.assign(written * (self.first / stored["first"]))
         self._updates.assign(stored["updates"])
         self._counted.assign(stored["counted"])
         self._publish()
 
     def _from_version_1(self, stored: Dict[str, Any]) -> Dict[str, Any]:
         """Its optimizer held the scaled rate, and counted updates."""
-        counter, written = (
-            raw(compat.iterations(self._optimizer)),
-            compat.written_rate(self._optimizer),
-        )
+        counter = raw(compat.iterations(self._optimizer))
         updates = int(counter)
         counter.assign(round(updates * self._batches_per_update))
-        if not callable(written):
-            written.assign(stored["level"] / self.gain)
         return {**stored, "gain": self.gain, "updates": updates, "counted": int(counter)}
 
     def announce(self) -> None:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvdlaunch.rank.auto import counters, randomness, updates, world
 from hvdlaunch.rank.auto.data.dealer import Dealer, Work
+from hvdlaunch.rank.auto.data.journal import Journal
 from hvdlaunch.rank.auto.data.sources import Source, Span
 from hvdlaunch.rank.auto.files import lockstep
 from hvdlaunch.rank.auto.updates import AutoTraining
@@ -24,16 +25,15 @@ from hvdlaunch.rank.training.loop import Epoch, Loop
 
 
 @contextlib.contextmanager
-def _in_batches(source: Source, salt: object) -> Iterator[None]:
-    source.begin_epoch()
-    lockstep.enter_collective()
-    before, state.auto.in_batches = state.auto.in_batches, True
-    try:
-        with randomness.own((salt, init().rank), not source.needs_shared_randomness):
-            yield
-    finally:
-        state.auto.in_batches = before
-    source.end_epoch()
+def _in_batches(source: Source, journal: Journal, salt: object) -> Iterator[None]:
+    with journal.epoch():
+        lockstep.enter_collective()
+        before, state.auto.in_batches = state.auto.in_batches, True
+        try:
+            with randomness.own((salt, init().rank), not source.needs_shared_randomness):
+                yield
+        finally:
+            state.auto.in_batches = before
 
 
 def _tell(callback: Callable[..., Any], *arguments: Any) -> None:
@@ -92,6 +92,7 @@ class TrainStep:
         self._traced: Any = None
         self._train_function: Any = None
         self._has_begun = False
+        self.journal = Journal(source, "training journal")
 
     def trace(self) -> None:
         options = self._source.spec, dict(self._class_weight or {}), self._dealer.batches_per_step
@@ -100,6 +101,7 @@ class TrainStep:
         )
         self._traced = self._training.traced("train", options, make)
         self._train_function = self._training.model.train_function
+        self._training.written = self._traced.step.written
 
     def _trace_and_share(self) -> None:
         self.trace()
@@ -123,9 +125,9 @@ class TrainStep:
             self._begin()
         totals, logs = Totals(model, self._traced.step.merger), {}
         number = self._dealer.position["done"]
-        with _in_batches(self._source, (self._salt, epoch.number)), contextlib.closing(
-            iter(epoch)
-        ) as works:  # type: ignore[type-var]
+        with _in_batches(
+            self._source, self.journal, (self._salt, epoch.number)
+        ), contextlib.closing(iter(epoch)) as works:  # type: ignore[type-var]
             for work in works:
                 if work.batches:
                     _tell(listeners.on_train_batch_begin, number)
@@ -195,19 +197,20 @@ class Validation:
         self, training: AutoTraining, source: Source, turn: Turn, limit: Optional[int], seed: int
     ) -> None:
         self._training, self._source, self._turn, self._limit = training, source, turn, limit
-        self._seed, self._passes = seed, 0
+        self._seed, self.passes = seed, 0
+        self.journal = Journal(source, "validation journal")
 
     def __call__(self, listeners: Any) -> Logs:
         model, turn, spec = self._training.model, self._turn, self._source.spec
         step = self._training.traced("test", spec, lambda: steps.test_step(model, spec))
         totals, logs = Totals(model, step.merger), {}
-        self._passes += 1
+        self.passes += 1
         listeners.on_test_begin()
         model.reset_metrics()
         seen = 0
 
-        with _in_batches(self._source, ("validation", self._seed, self._passes)):
-            for batch in self._source.read(Span(self._seed, self._passes, 0, self._limit, turn)):
+        with _in_batches(self._source, self.journal, ("validation", self._seed, self.passes)):
+            for batch in self._source.read(Span(self._seed, self.passes, 0, self._limit, turn)):
                 _tell(listeners.on_test_batch_begin, seen)
                 own = step(batch)
                 logs = {name: float(value) for name, value in step_sync.scalars(own).items()}

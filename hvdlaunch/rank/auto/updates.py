@@ -3,17 +3,18 @@
 import collections
 import contextlib
 import functools
-from typing import Any, Callable, Counter, Dict, Iterator, List, Sequence, Set, Tuple
+from typing import Any, Callable, Counter, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 import tensorflow as tf
 
 from hvdlaunch.rank.auto.rate import ScriptRate, gain_for
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat, step_sync, variables
-from hvdlaunch.rank.keras.gradients import Reducer
+from hvdlaunch.rank.keras.gradients import OWN_NAME, Reducer, own_variable
+from hvdlaunch.rank.keras.resuming import model_state
 from hvdlaunch.rank.keras.training import Choices, Training, accumulation_of
 from hvdlaunch.rank.tensorflow.exchange import Exchange
-from hvdlaunch.rank.training.checkpoint_files import AUTO_CHECKPOINT_FORMAT, Snapshot
+from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.shared.rates import Batch, Scaling
 
 # The places in the variable through which the dealer steers a step.
@@ -24,7 +25,7 @@ CONTROLS = 5
 def controls() -> Any:
     if state.auto.controls is None:
         with tf.init_scope():
-            state.auto.controls = tf.Variable(tf.ones([CONTROLS]), trainable=False)
+            state.auto.controls = own_variable(tf.ones([CONTROLS]))
     return state.auto.controls
 
 
@@ -75,6 +76,8 @@ class AutoTraining(Training):
         super().__init__(model, Choices())
         self.operations: Set[Any] = set()
         """What the optimizers have added to the graph of the step that is being traced."""
+        self.written: List[Any] = []
+        """The variables that the train step changes."""
         self._steps: Dict[str, Tuple[Any, Any]] = {}
         self._pace = Scaling(Batch(1)), 1.0, 1
 
@@ -151,5 +154,36 @@ class AutoTraining(Training):
         """`randomness.own` gives each generator its key."""
         step_sync.set_counters(self.model, tf.cast(batch, tf.int64))
 
-    def snapshot(self, state: Dict[str, Any]) -> Snapshot:
-        return super().snapshot({**state, "format": AUTO_CHECKPOINT_FORMAT})
+    def snapshot(self, state: Dict[str, Any], whole: bool = True) -> Snapshot:
+        snapshot = super().snapshot(state, whole)
+        snapshot.state["trainable"] = [each.trainable for each in compat.all_layers(self.model)]
+        snapshot.arrays["loose"] = variables.read(self._loose_variables() if whole else [])
+        return snapshot
+
+    def restore_trainable(self, snapshot: Snapshot) -> None:
+        """A callback may have thawed layers. A layer passes its setting on to those inside it."""
+        layers, stored = compat.all_layers(self.model), snapshot.state.get("trainable", [])
+        at_first = snapshot.state.get("trainable at first")
+        if at_first == [each.trainable for each in layers] and len(stored) == len(layers):
+            for layer, trainable in zip(layers, stored):
+                if layer.trainable != trainable:
+                    layer.trainable = trainable
+
+    def restore(self, snapshot: Snapshot, path: Optional[str]) -> None:
+        super().restore(snapshot, path)
+        if "trainable" in snapshot.state:
+            loose, stored = self._loose_variables(), snapshot.arrays.pop("loose", [])
+            model_state.compare_shapes("train_step", path, stored, loose)
+            variables.write(loose, stored)
+
+    def _loose_variables(self) -> List[Any]:
+        """Return what the step changes outside the model, such as a counter or an average."""
+        known = [
+            *variables.weights(self.model),
+            *model_state.of_optimizers(self.optimizers),
+            *variables.of_metrics(self.model),
+            *(each for metric in state.auto.metrics.values() for each in metric.variables),
+            *(each.state for each in state.auto.generators.values()),
+        ]
+        handles = {id(compat.raw(each).handle) for each in known}
+        return [e for e in self.written if id(e.handle) not in handles and OWN_NAME not in e.name]

@@ -6,6 +6,7 @@ would take their seed from the operating system.
 
 import contextlib
 import functools
+import json
 import os
 import random
 import sys
@@ -71,13 +72,29 @@ def restore(generators: Generators) -> None:
     compat.set_eager_seeds(*generators.tensorflow)
 
 
-def reseed(seed: int) -> None:
-    """Move every generator to a state that follows from this seed."""
+def encode(generators: Generators) -> bytes:
+    is_run_seed = isinstance(generators.tensorflow[0], RunSeed)
+    return json.dumps([*generators, is_run_seed], default=lambda array: array.tolist()).encode()
+
+
+def decode(data: bytes) -> Generators:
+    python, entropy, numpy, made, (seed, drawn), is_run_seed = json.loads(data.decode())
+
+    def tuples(parts: Any) -> Any:
+        return tuple(map(tuples, parts)) if isinstance(parts, list) else parts
+
+    tensorflow = RunSeed(seed) if is_run_seed else seed, tuples(drawn)
+    return Generators(tuples(python), tuples(entropy), tuples(numpy), made, tensorflow)
+
+
+def reseed(seed: int, base: Optional[Generators] = None) -> None:
+    """Move every generator to a state that follows from this seed and `base`, or else its own."""
     random.seed(seed)
     state.auto.entropy.seed(derive(seed, "entropy"))
     sys.modules["numpy.random"].seed(seed)
-    for each in state.auto.bit_generators:  # Two that were equal stay equal.
-        each.state = type(each)(derive(seed, each.state)).state
+    made = state.auto.bit_generators
+    for each, before in zip(made, base.made_by_the_script if base else [g.state for g in made]):
+        each.state = type(each)(derive(seed, before)).state  # Two that were equal stay equal.
     old = compat.eager_seeds()[0]
     compat.set_eager_seeds(None if old is None else type(old)(seed))
 

@@ -5,16 +5,18 @@ import os
 import socket
 from typing import Optional, Type
 
-from hvdlaunch.errors import LaunchError
+from hvdlaunch.errors import HostError, LaunchError
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.shared.protocol import wire
 from hvdlaunch.shared.protocol.orders import Met
-from hvdlaunch.shared.protocol.reports import FromRank, KnownError, Meet, Raised, Report
+from hvdlaunch.shared.protocol.reports import FromRank, KnownError, Meet, Phase, Raised, Report
+
+_CONNECT_SECONDS = 60
 
 
-def _socket(purpose: str = "reports") -> Optional[socket.socket]:
-    key = os.getpid(), purpose
+def _socket() -> Optional[socket.socket]:
+    key = os.getpid(), "reports"
     if key not in state.sockets:
         state.sockets[key] = None
         if setting("socket"):
@@ -26,6 +28,24 @@ def _socket(purpose: str = "reports") -> Optional[socket.socket]:
             except OSError:
                 connection.close()
     return state.sockets[key]
+
+
+def _meeting_place() -> Optional[socket.socket]:
+    key = os.getpid(), "meetings"
+    if key not in state.sockets and setting("meetings"):
+        address, port, token = setting("meetings").split()
+        try:
+            connection = socket.create_connection((address, int(port)), _CONNECT_SECONDS)
+            connection.settimeout(None)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.sendall(token.encode() + b"\n")
+        except OSError as error:
+            raise HostError(
+                f"cannot reach the first host at {address}, port {port}: {error}",
+                "let its firewall accept TCP on all ports from the job's other hosts",
+            ) from None
+        state.sockets[key] = connection
+    return state.sockets.get(key)
 
 
 def has_reported(kind: Type[Report]) -> bool:
@@ -40,9 +60,17 @@ def report(what: Report) -> None:
             connection.sendall(wire.encode(FromRank(setting("rank", 0, int), os.getpid(), what)))
 
 
+def report_phase(phase: Phase) -> None:
+    report(phase)
+    connection = _meeting_place()
+    with state.sending, contextlib.suppress(OSError):
+        if connection:
+            connection.sendall(wire.encode(FromRank(setting("rank", 0, int), os.getpid(), phase)))
+
+
 def ask(meet: Meet) -> Optional[Met]:
     """Wait for the answer. Return None if the agent is gone."""
-    connection, decoder = _socket("meetings"), wire.Decoder()
+    connection, decoder = _meeting_place(), wire.Decoder()
     with contextlib.suppress(OSError):
         if connection:
             connection.sendall(wire.encode(FromRank(setting("rank", 0, int), os.getpid(), meet)))

@@ -12,9 +12,10 @@ import traceback
 from typing import Any, Iterator, Optional
 
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.rank.hook import channel, meter, watchdog
+from hvdlaunch.rank.hook import channel, ending, meter, watchdog
 from hvdlaunch.rank.hook.imports import after_import, hide_from_autograph
 from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.state import state
 from hvdlaunch.shared.protocol import reports
 from hvdlaunch.shared.protocol.wire import HOROVOD_THREAD, STACK_SIGNAL_OFFSET
 
@@ -44,6 +45,7 @@ def install() -> None:
     _report_exceptions()
     _offer_stacks(joining=False)
     watchdog.install()
+    ending.install()
     if not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)  # A crash in C++ then shows the Python stack.
     after_import("horovod.common.basics", _report_joining)
@@ -113,6 +115,7 @@ def _report_joining(basics: Any) -> None:
         with _naming_new_threads():
             result = original(*arguments, **keywords)
         channel.report(reports.Joined())
+        state.joined_in = os.getpid()
         # This runs before Horovod's own exit hook, which makes the other ranks fail.
         atexit.register(_report_leaving, os.getpid())
         return result

@@ -15,6 +15,8 @@ class AutoState:
         self.pid = 0
         """The process in which it was installed, as opposed to those forked from that."""
         self.fits = self.passes = 0
+        self.loads = 0
+        """How often the script has loaded weights."""
         self.has_trained = False
         self.batch_is_global = False
         """The script has made a MirroredStrategy."""
@@ -57,10 +59,19 @@ class RankState:
         """Connections to the agent, by pid and purpose. A forked child must not share one."""
         self.sending = threading.RLock()
         self.reported: Set[type] = set()
+        self.joined_in = 0
+        """The process that has started Horovod."""
+        self.is_ending = False
         self.loops = 0
         """How many training loops are running."""
         self.checkpoint_stages: Counter[str] = collections.Counter()
         """How many loops have used each checkpoint directory."""
+        self.checkpoint_folders: Dict[str, Any] = {}
+        self.trainings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """Each `Training` that `distribute` has made, by its number."""
+        self.distributed = self.distributed_at_last_loop = 0
+        self.unbuilt: Dict[type, Any] = {}
+        """For each class of model, the `Training`s that wait for their model's first call."""
         self.gradient_groups: Counter[int] = collections.Counter()
         """How many groups of gradients each of Horovod's process sets has named."""
         self.applying = False

@@ -1,19 +1,16 @@
-"""Make a script's Keras callbacks right for many ranks, and carry their state across a resume."""
+"""Make a script's Keras callbacks right for many ranks."""
 
 import contextlib
-import numbers
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Iterator, List, Optional, Sequence
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.settings import setting
-from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.compat import keras
 from hvdlaunch.rank.keras.learning_rate import Rate
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.job import init
-from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import ScriptError
 
 kinds = keras.callbacks
@@ -24,8 +21,7 @@ _WRITERS = (
     kinds.ProgbarLogger,
     kinds.RemoteMonitor,
 )
-_REMEMBERED = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter")
-_STATEFUL = (kinds.EarlyStopping, kinds.ReduceLROnPlateau, kinds.ModelCheckpoint)
+STATEFUL = (kinds.EarlyStopping, kinds.ReduceLROnPlateau, kinds.ModelCheckpoint)
 
 
 def flattened(callbacks: Any) -> List[Any]:
@@ -49,7 +45,7 @@ def for_this_rank(
                 "BackupAndRestore cannot resume many ranks",
                 "use hvdlaunch.keras.Checkpoint(directory)",
             )
-        if not chief and isinstance(callback, (*_STATEFUL, kinds.LearningRateScheduler)):
+        if not chief and isinstance(callback, (*STATEFUL, kinds.LearningRateScheduler)):
             callback.verbose = 0
         is_left_out = isinstance(callback, _WRITERS) and (setting("bench") or not writes(callback))
         if not (is_left_out or isinstance(callback, Checkpoint)):
@@ -105,38 +101,3 @@ def scaled_schedules(callbacks: Sequence[Any], rate: Rate, epochs: int) -> Itera
     finally:
         for callback, schedule in originals:
             callback.schedule = schedule
-
-
-def remember(model: Any, callbacks: Sequence[Any], snapshot: Snapshot) -> None:
-    states: List[Dict[str, Any]] = []
-    for index, callback in enumerate(each for each in callbacks if isinstance(each, _STATEFUL)):
-        values = {name: getattr(callback, name, None) for name in _REMEMBERED}
-        states.append(
-            {
-                n: v if isinstance(v, int) else float(v)
-                for n, v in values.items()
-                if isinstance(v, numbers.Real)
-            }
-        )
-        snapshot.arrays[f"best{index}"] = getattr(callback, "best_weights", None) or []
-    history = {
-        name: [float(value) for value in values]
-        for name, values in model.history.history.items()
-        if all(getattr(value, "shape", ()) == () and not isinstance(value, str) for value in values)
-    }
-    # Only the first rank runs ModelCheckpoint, and every disk must get the same file.
-    snapshot.state.update(
-        callbacks=collectives.gather(states)[0], history=history, epochs=model.history.epoch
-    )
-
-
-def recall(model: Any, callbacks: Sequence[Any], snapshot: Snapshot) -> None:
-    stateful = [each for each in callbacks if isinstance(each, _STATEFUL)]
-    for index, (callback, state) in enumerate(zip(stateful, snapshot.state.get("callbacks", []))):
-        compat.settle_monitor(callback, model)
-        for name, value in state.items():
-            setattr(callback, name, value)
-        if f"best{index}" in snapshot.arrays:
-            callback.best_weights = snapshot.arrays[f"best{index}"]
-    model.history.history.update(snapshot.state.get("history", {}))
-    model.history.epoch = snapshot.state.get("epochs", [])

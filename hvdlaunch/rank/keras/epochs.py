@@ -4,15 +4,21 @@ Keras's own loop cannot be used: it can neither start in the middle of an epoch,
 agree before callbacks see a metric.
 """
 
+from numbers import Real
 from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Tuple
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.settings import setting
-from hvdlaunch.rank.keras import callbacks, compat
+from hvdlaunch.rank.keras import compat, variables
+from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.metrics import Logs
+from hvdlaunch.rank.keras.resuming import plain
+from hvdlaunch.rank.keras.resuming.callback_memory import CallbackMemory, is_from_keras
+from hvdlaunch.rank.keras.training import Training
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.sharding import Shard
+from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.rank.training.loop import Epoch, Loop
 
@@ -51,37 +57,71 @@ class FitArguments(NamedTuple):
 
 
 def run_epochs(
-    model: Any,
+    training: Training,
     loop: Loop,
     arguments: FitArguments,
     given: Sequence[Any],
     listeners: Any,
     train: Callable[[Epoch], Logs],
     validate: Optional[Callable[[], Logs]],
-    snapshot: Any,
+    snapshot: Optional[Snapshot],
+    resume_late: Callable[[], None] = lambda: None,
 ) -> Logs:
-    """Return the last epoch's logs. `given` are all callbacks, and `listeners` this rank's."""
-    model.stop_training = False
-    listeners.on_train_begin()
-    if snapshot:
-        callbacks.recall(model, given, snapshot)
-    loop.extend_snapshot = lambda snapshot: callbacks.remember(model, given, snapshot)
-    logs: Logs = {}
+    """Return the last epoch's logs. `given` are all callbacks, and `listeners` this rank's.
+
+    `resume_late` runs after on_train_begin.
+    """
+    model, stored = training.model, snapshot.state if snapshot else {}
+    model.stop_training, loop.is_in_fit = False, True
+    memory = CallbackMemory(model, given, snapshot)
+    with _keeping_rates(training.optimizers if snapshot else ()):
+        memory.begin(listeners, loop.is_superseded)
+    resume_late()
+    memory.recall()
+    logs: Logs = plain.decode(stored.get("logs", {"dict": []}), ())
+    has_begun = stored.get("in_epoch", False)  # The first epoch had begun before the resume.
+    is_trained = stored.get("trained", False)  # And all of its batches were done.
+    may_take_long = bool(validate) or not all(
+        isinstance(each, Checkpoint) or (is_from_keras(each) and not vars(each).get("on_epoch_end"))
+        for each in given
+    )
+
+    def extend(snapshot: Snapshot, whole: bool) -> None:
+        memory.remember(snapshot, whole)
+        numbers = {name: float(each) for name, each in logs.items() if isinstance(each, Real)}
+        snapshot.state.update(
+            logs=plain.Encoder([])(numbers), in_epoch=has_begun, trained=is_trained
+        )
+
+    loop.extenders.append(extend)
     for epoch in loop.epochs(arguments.initial_epoch, arguments.epochs):
         if not epoch.first_batch:
             model.reset_metrics()
-        listeners.on_epoch_begin(epoch.number)
-        logs = train(epoch)
+        with _keeping_rates(training.optimizers if has_begun else ()):
+            listeners.on_epoch_begin(epoch.number)
+        if has_begun:  # What on_epoch_begin does must count only once.
+            memory.recall()
+        memory.forget()
+        has_begun = True
+        if not is_trained:
+            logs, is_trained = train(epoch), True
+            loop.end_batches(may_take_long)
         if validate and _is_due(epoch.number + 1, arguments.validation_freq):
             logs.update({"val_" + name: value for name, value in validate().items()})
         listeners.on_epoch_end(epoch.number, logs)
         agree_on_stopping(model, loop)
+        has_begun = is_trained = False
     if setting("bench"):  # What follows would save a model that was not meant to be trained.
         raise SystemExit(0)
     inner = compat.innermost(model.optimizer)
     if arguments.epochs > 0 and getattr(inner, "use_ema", False):
         inner.finalize_variable_values(model.trainable_weights)
     return logs
+
+
+def _keeping_rates(optimizers: Sequence[Any]) -> Any:
+    rates = (compat.raw(compat.written_rate(compat.innermost(each))) for each in optimizers)
+    return variables.preserved(each for each in rates if isinstance(each, tf.Variable))
 
 
 def agree_on_stopping(model: Any, loop: Loop) -> None:

@@ -15,7 +15,7 @@ from hvdlaunch.rank.keras.epochs import (
     run_epochs,
 )
 from hvdlaunch.rank.keras.metrics import Logs, Totals
-from hvdlaunch.rank.keras.training import Training
+from hvdlaunch.rank.keras.training import Training, report_batch
 from hvdlaunch.rank.tensorflow import batches, collectives, sources
 from hvdlaunch.rank.tensorflow.feed import ShardFeed
 from hvdlaunch.rank.tensorflow.job import init
@@ -38,13 +38,15 @@ def fit(training: Training, *positional: Any, **keywords: Any) -> Any:
     checkpoint = next((each for each in given if isinstance(each, Checkpoint)), None)
 
     feed = ShardFeed(data, training.group, arguments.steps_per_epoch)
+    report_batch(data.batch_size, model)
     with training.loop_over(feed, checkpoint) as loop, adapt.scaled_schedules(
         given, training.rates[0], arguments.epochs
     ):
         step = _TrainStep(
             training, loop, data, arguments.class_weight, adapt.may_stop_mid_epoch(given)
         )
-        snapshot = loop.resume()
+        snapshot = loop.open()
+        loop.resume(snapshot)
         listeners = adapt.for_this_rank(
             model,
             given,
@@ -55,7 +57,7 @@ def fit(training: Training, *positional: Any, **keywords: Any) -> Any:
         )
         with compat.showing_graph(model, step.step.function):
             logs = run_epochs(
-                model,
+                training,
                 loop,
                 arguments,
                 given,
@@ -65,6 +67,7 @@ def fit(training: Training, *positional: Any, **keywords: Any) -> Any:
                 snapshot,
             )
     training.passes = data.passes
+    training.forget_graphs()
     listeners.on_train_end(logs=logs)
     return model.history
 

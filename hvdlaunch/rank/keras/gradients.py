@@ -17,6 +17,13 @@ from hvdlaunch.rank.keras.compat import APPLY, KERAS_3, innermost, keras, raw
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.exchange import Exchange
 
+OWN_NAME = "hvdlaunch_own"
+
+
+def own_variable(value: Any, dtype: Any = None) -> Any:
+    """Make a variable that a checkpoint can tell from the script's."""
+    return tf.Variable(value, dtype=dtype, trainable=False, name=OWN_NAME)
+
 
 class _Group:
     """The variables of one call to the optimizer, and what has accumulated for them."""
@@ -30,14 +37,12 @@ class _Group:
             [None if g is None else isinstance(g, tf.IndexedSlices) for g in gradients], among
         )
         self.sparse = [True in each and False not in each for each in zip(*forms)]
-        self.present = tf.Variable(tf.zeros([len(weights)]), trainable=False)
-        self.steps = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self.sums = [
-            tf.Variable(tf.zeros_like(raw(w)), trainable=False) for w in weights if steps > 1
-        ]
+        self.present = own_variable(tf.zeros([len(weights)]))
+        self.steps = own_variable(0, tf.int64)
+        self.sums = [own_variable(tf.zeros_like(raw(w))) for w in weights if steps > 1]
         # TensorFlow would run a collective on constants while it optimises the graph, when the
         # other ranks are not there to meet it. So zeros are made from a variable.
-        self._zero = tf.Variable(0.0, trainable=False)
+        self._zero = own_variable(0.0)
 
     def conform(self, gradient: Any, weight: Any, sparse: bool) -> Any:
         """Return the gradient in the form that all ranks use, or zeros for a missing one."""

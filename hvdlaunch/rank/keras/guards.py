@@ -34,11 +34,7 @@ class Checksum:
         tensors = [raw(weight) for weight in weights]
 
         def sums() -> Any:
-            wide = (tf.cast(tensor, tf.float64) for tensor in tensors)
-            return [
-                tf.stack([tf.reduce_sum(each), tf.sqrt(tf.reduce_sum(each * each))])
-                for each in wide
-            ]
+            return list(map(_sum_and_norm, tensors))
 
         self._sums: Any = (
             tf.function(lambda: tf.stack(sums()), autograph=False).get_concrete_function()
@@ -65,3 +61,12 @@ class Checksum:
                 "the same way on every rank",
             )
         return True
+
+
+def _sum_and_norm(weight: Any) -> Any:
+    """Rows are reduced first, since a float64 copy of the weight would cost more than a save."""
+    rows = tf.convert_to_tensor(weight)
+    rows = rows if rows.dtype in (tf.float32, tf.float64) else tf.cast(rows, tf.float32)
+    rows = rows if rows.shape.rank > 1 else tf.reshape(rows, [-1, 1])
+    sums, norms = tf.reduce_sum(rows, -1), tf.math.reduce_euclidean_norm(rows, -1)
+    return tf.stack([tf.reduce_sum(tf.cast(sums, tf.float64)), tf.norm(tf.cast(norms, tf.float64))])

@@ -15,7 +15,7 @@ from hvdlaunch.rank.hook.printing import say, say_once, warn_once
 from hvdlaunch.rank.hook.settings import given, setting
 from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import innermost, keras, raw
-from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.job import batch_share, init
 from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.shared.rates import SCALINGS, Batch, Scaling, refuse_scaling_twice
 
@@ -60,6 +60,12 @@ def peak(schedule: Callable[[Any], Any]) -> float:
 def tidy(rate: Any) -> float:
     """Return the decimal that a float32 was written as."""
     return float(str(np.float32(rate)))
+
+
+def warmed_on_resume(stored: Dict[str, Any], warmup_epochs: float) -> float:
+    """Return how far the warm-up has come. One that is new, or longer, begins now."""
+    is_new = stored["warmed"] == 1 and warmup_epochs > stored.get("warmup_epochs", warmup_epochs)
+    return 0.0 if is_new else float(stored["warmed"]) if warmup_epochs else 1.0
 
 
 class Rate:
@@ -137,7 +143,8 @@ class Rate:
             self._increment.assign(1 / max(1, round(self.warmup_epochs * updates_per_epoch)))
         if batch_size:
             batch = self.scaling.batch._replace(per_rank=batch_size)
-            self.scaling = Scaling(batch, self.scaling.rule, self.scaling.base_batch or batch_size)
+            base_batch = self.scaling.base_batch or round(batch_size / batch_share())
+            self.scaling = Scaling(batch, self.scaling.rule, base_batch)
         self._notice_changes()
         self._derive()
 
@@ -196,6 +203,7 @@ class Rate:
             "base_batch": self.scaling.base_batch,
             "level": float(self._level),
             "warmed": float(self._progress),
+            "warmup_epochs": self.warmup_epochs,
         }
 
     def restore(self, state: Dict[str, Any]) -> None:
@@ -209,7 +217,7 @@ class Rate:
             self._level.assign(state["level"])
             if state["base_batch"] and "base_batch_size" not in given():
                 self.scaling = self.scaling._replace(base_batch=state["base_batch"])
-        self._progress.assign(state["warmed"] if self.warmup_epochs else 1.0)
+        self._progress.assign(warmed_on_resume(state, self.warmup_epochs))
         self._derive()
 
     def announce(self) -> None:

@@ -15,6 +15,7 @@ import tensorflow as tf
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.imports import replace_everywhere
 from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat, fit
 from hvdlaunch.rank.keras.compat import keras
 from hvdlaunch.rank.keras.training import Choices, Training, optimizers_of
@@ -61,10 +62,12 @@ def distribute(
             "compile it first, or call hl.distribute(model, optimizer)",
         )
     _intercept()
-    training = training_of(model) or Training(
-        model, Choices(scaling, warmup_epochs, compression, steps_per_epoch)
-    )
-    compat.attach(model, training)
+    training = training_of(model)
+    if training is None:
+        training = Training(model, Choices(scaling, warmup_epochs, compression, steps_per_epoch))
+        compat.attach(model, training)
+        state.trainings[state.distributed] = training
+        state.distributed += 1
     _adopt(training, found)
     return training
 

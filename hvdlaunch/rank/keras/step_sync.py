@@ -67,10 +67,11 @@ def read(result: Any, names: Sequence[str], further: int = 0) -> StepStatus:
 
 
 @hide_from_autograph
-def reseed(model: Any, batch: Any) -> None:
+def reseed(models: Sequence[Any], batch: Any) -> None:
     """Make dropout depend on the seed, the rank and the batch's number alone."""
     job = init()
-    for index, state in enumerate(map(raw, variables.seed_states(model))):
+    states = variables.distinct(each for model in models for each in variables.seed_states(model))
+    for index, state in enumerate(map(raw, states)):
         digest = hashlib.sha256(f"{job.seed} {job.rank} {index}".encode()).digest()
         key = int.from_bytes(digest[:4], "big") // 4 + batch // _BATCHES_PER_KEY
         state.assign(

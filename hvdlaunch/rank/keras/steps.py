@@ -1,6 +1,6 @@
 """Trace a model's train_step or test_step into a function of this rank's own."""
 
-from typing import Any, Callable, Dict, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import tensorflow as tf
 
@@ -10,6 +10,8 @@ from hvdlaunch.rank.keras.metrics import Merger
 from hvdlaunch.rank.tensorflow import batches, reseeding
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.shared.seeds import derive
+
+_READS = ("ReadVariableOp", "ResourceGather", "VariableShape")
 
 
 @hide_from_autograph
@@ -48,6 +50,8 @@ class Step:
         self._model, self._step, self._more_specs = model, step, more_specs
         self._salt = salt, init().rank, init().attempt
         self.function: Any = step
+        self.written: List[Any] = []
+        """The variables that it may change."""
         self.merger = Merger(model, None) if model.run_eagerly else self._trace(spec)
 
     def __call__(self, batch: Any, *more: Any) -> Any:
@@ -88,6 +92,13 @@ class Step:
             self.function = tf.function(
                 _calling(traced, self._salt), input_signature=signature, autograph=False
             )
+        inner = {id(outer): handle for outer, handle in traced.graph.captures}
+        self.written = [
+            each
+            for each in traced.variables
+            if id(each.handle) in inner
+            and any(op.type not in _READS for op in inner[id(each.handle)].consumers())
+        ]
         return Merger(self._model, traced.graph)
 
 

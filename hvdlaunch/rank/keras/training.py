@@ -1,17 +1,18 @@
 """A model that trains as one across all ranks: its optimizers, and the state that they share."""
 
-import weakref
+import gc
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.state import state
-from hvdlaunch.rank.keras import compat, guards, proof, step_sync, variables
+from hvdlaunch.rank.keras import compat, guards, proof, step_sync, unbuilt, variables
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.compat import innermost, keras
-from hvdlaunch.rank.keras.gradients import Reducer, build
+from hvdlaunch.rank.keras.gradients import Reducer
 from hvdlaunch.rank.keras.learning_rate import Rate
+from hvdlaunch.rank.keras.resuming import model_state
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.exchange import Exchange
 from hvdlaunch.rank.tensorflow.feed import ShardFeed
@@ -56,6 +57,22 @@ def accumulation_of(optimizer: Any) -> int:
     return 1 if own > 1 else planned
 
 
+def has_mean_loss(model: Any) -> bool:
+    """Tell whether cutting a batch into parts is known to leave the mean gradient as it is."""
+    is_plain = all(
+        getattr(type(model), name) is getattr(keras.Model, name)
+        for name in ("train_step", "compute_loss")
+    )
+    reductions = (getattr(each, "reduction", "mean") for each in tf.nest.flatten(model.loss))
+    return is_plain and not {"sum", "none", None} & set(reductions)
+
+
+def report_batch(rows: Optional[int], model: Any, has_own_loop: bool = False) -> None:
+    """Let the launcher resize a batch that the user has left to it, or where that is harmless."""
+    may_change = init().batch_size or (not has_own_loop and has_mean_loss(model))
+    channel.report(reports.Batched(rows if may_change else None))
+
+
 class Choices(NamedTuple):
     scaling: Optional[str] = None
     warmup_epochs: float = 0.0
@@ -80,9 +97,13 @@ class Training:
         self._choices = choices
         self._first_rate: Optional[Rate] = None
         self._loop: Optional[Loop] = None
-        self._checksum: Optional[guards.Checksum] = None
+        self._checksums: Dict[Training, guards.Checksum] = {}
         self._sync: Any = None
         self._shared_weights = 0
+        self._others: Dict[int, Tuple[Training, Optional[List[int]]]] = {}
+        """The other distributed models by number, each with its updates when the loop began."""
+        self.is_in_a_loop = False
+        """It takes part in a loop of the script's own."""
         self._to_restore: Optional[Tuple[Snapshot, Optional[str]]] = None
 
     @property
@@ -104,12 +125,17 @@ class Training:
         if not isinstance(data, Shard):
             raise ScriptError("epochs() needs sharded data", "pass it hl.shard(data, batch_size)")
         self._loop = self.loop_over(ShardFeed(data, self.group), checkpoint)
+        report_batch(data.batch_size, self.model, has_own_loop=True)
         with self._loop as loop:
-            loop.resume()
+            everyone = [self, *(other for other, _ in self._others.values())]
+            for each in everyone:
+                each.is_in_a_loop = True
+            loop.resume(loop.open())
             proof.compare_vocabularies(self.model)
-            if not self.model.built:
-                self._catch_up_at_first_call()
+            for each in (each for each in everyone if not each.model.built):
+                unbuilt.catch_up_at_first_call(each)
             yield from loop.epochs(0, epochs)
+        self.forget_graphs()
 
     def check(self, loss: Any) -> None:
         """Have this batch's loss checked: if it is not finite, every rank stops at this step."""
@@ -121,34 +147,29 @@ class Training:
         self.forget_graphs()
         if not feed.is_own_part:
             proof.refuse_stateful_layers(self.model)
-        for rate in self.rates:
+        if state.distributed > max(1, state.distributed_at_last_loop):
+            gc.collect()  # A model that the script has dropped must not be kept for the loop.
+        alive, state.distributed_at_last_loop = dict(state.trainings), state.distributed
+        if state.distributed > 1:  # Each rank may have collected others since.
+            shared = set.intersection(*map(set, collectives.gather(list(alive))))
+            others = (number for number in sorted(shared) if alive[number] is not self)
+            self._others = {n: (alive[n], alive[n].updates()) for n in others}
+        unused = [each for each, updates in self._others.values() if not any(updates or ())]
+        for rate in [rate for each in [self, *unused] for rate in each.rates]:
             rate.set_epoch((feed.steps or 0) // self.group, feed.batch_size)
         return Loop(self, feed, checkpoint)
 
     def forget_graphs(self) -> None:
-        """Other weights may be trainable by now."""
-        self._checksum = self._sync = None
+        """Other weights may be trainable in the next loop, and other models gone."""
+        self._checksums, self._sync, self._others = {}, None, {}
 
-    def _catch_up_at_first_call(self) -> None:
-        """The model gets its weights in the middle of the first step."""
-        kind, reference = type(self.model), weakref.ref(self)
-        original, own = kind.__call__, vars(kind).get("__call__")
+    def updates(self) -> List[int]:
+        return [int(compat.raw(compat.iterations(each))) for each in self.optimizers]
 
-        def call(model: Any, *arguments: Any, **keywords: Any) -> Any:
-            with variables.initialised_at_once():
-                result, training = original(model, *arguments, **keywords), reference()
-            if training is None or model is not training.model:
-                return result
-            if own:
-                kind.__call__ = own
-            else:
-                del kind.__call__
-            with tf.init_scope():
-                training.catch_up()
-            # A graph has computed nothing yet.
-            return original(model, *arguments, **keywords) if tf.executing_eagerly() else result
-
-        kind.__call__ = tf.autograph.experimental.do_not_convert(call)
+    def _companions(self) -> Dict[int, "Training"]:
+        """Return the other models that this loop trains too, as a GAN's does."""
+        others = self._others.items()
+        return {n: other for n, (other, updates) in others if other.updates() != updates}
 
     def catch_up(self) -> None:
         """Restore or share the weights that did not exist when the loop began."""
@@ -163,7 +184,8 @@ class Training:
             rate.announce()
 
     def reseed(self, batch: Any) -> None:
-        step_sync.reseed(self.model, tf.cast(batch, tf.int64))
+        models = [self.model, *(other.model for other, _ in self._others.values())]
+        step_sync.reseed(models, tf.cast(batch, tf.int64))
 
     def sync_step(self, requests: Any, loss: Any, next_batch: Any) -> StepStatus:
         """Run the step's collective for a loop of the script's own."""
@@ -180,10 +202,16 @@ class Training:
     def on_any_rank(self, condition: bool) -> bool:
         return any(collectives.gather(bool(condition)))
 
+    def prepare_checks(self) -> None:
+        """Trace what `check_weights` runs."""
+        for each in [self, *self._companions().values()]:
+            if each not in self._checksums:
+                self._checksums[each] = guards.Checksum(each.model.trainable_weights)
+
     def check_weights(self) -> bool:
         """Raise if the ranks have drifted apart. Return whether all weights are finite."""
-        self._checksum = self._checksum or guards.Checksum(self.model.trainable_weights)
-        return self._checksum.compare(self.step)
+        self.prepare_checks()
+        return all(each.compare(self.step) for each in self._checksums.values())
 
     def not_finite(self, what: str, step: int, kept: Optional[str]) -> NotFinite:
         rate = self.rates[0]
@@ -226,7 +254,9 @@ class Training:
             if not state.loops:
                 self.synchronise()
                 rate.announce()
-            elif self._loop or self.model.run_eagerly:  # fit() shares them once it has traced.
+            elif (
+                self.is_in_a_loop or self.model.run_eagerly
+            ):  # fit() shares them once it has traced.
                 self.catch_up()
 
         Reducer(
@@ -237,9 +267,6 @@ class Training:
             rate.advance,
         ).install()
 
-    def _optimizer_variables(self) -> List[Any]:
-        return [each for optimizer in self.optimizers for each in variables.of_optimizer(optimizer)]
-
     def synchronise(self) -> None:
         """Give every rank the first rank's weights and optimizer state."""
         weights = variables.weights(self.model)
@@ -249,69 +276,59 @@ class Training:
             if isinstance(layer, keras.layers.Normalization) and layer.built:
                 with tf.init_scope():
                     layer.finalize_state()  # It computes with a copy of its weights.
-        state = self._optimizer_variables()
+        state = model_state.of_optimizers(self.optimizers)
         # If only some ranks have built the optimizer, this runs again once all have.
         if len(set(collectives.gather(len(state)))) == 1:
             variables.broadcast(state, "optimizer")
 
     def average_statistics(self) -> None:
-        variables.average(variables.statistics(self.model))
+        everyone = [self, *self._companions().values()]
+        variables.average([own for each in everyone for own in variables.statistics(each.model)])
 
-    def snapshot(self, state: Dict[str, Any]) -> Snapshot:
-        """Changes nothing, so that a checkpoint at any step leaves the run's course alone."""
-        statistics = variables.statistics(self.model)
-        by_rank = collectives.gather_arrays(
-            variables.read([*statistics, *variables.of_metrics(self.model)])
-        )
-        means = {
-            id(each): variables.mean_over_ranks(stack) for each, stack in zip(statistics, by_rank)
-        }
-        weights = variables.weights(self.model)
-        values = [
-            means.get(id(each), value) for each, value in zip(weights, variables.read(weights))
-        ]
-        return Snapshot(
-            {
-                **state,
-                "step": self.step,
-                "size": init().size,
-                "rates": [r.state() for r in self.rates],
-                "optimized": [compat.places_of(each, weights) for each in self.optimizers],
-            },
-            {
-                "model": values,
-                "optimizer": variables.read(self._optimizer_variables()),
-                "ranks": by_rank,
-            },
-        )
+    def snapshot(self, state: Dict[str, Any], whole: bool = True) -> Snapshot:
+        """Changes nothing, so that a checkpoint at any step leaves the run's course alone.
+
+        Only the ranks that write need it `whole`.
+        """
+        own = self.own_snapshot(whole)
+        own.state.update(state, others={})
+        for number, other in self._companions().items():
+            part = other.own_snapshot(whole)
+            own.state["others"][str(number)] = part.state
+            own.arrays.update({f"{number}.{name}": each for name, each in part.arrays.items()})
+        return own
+
+    def own_snapshot(self, whole: bool) -> Snapshot:
+        snapshot = model_state.take(self.model, self.optimizers, whole)
+        snapshot.state.update(step=self.step, rates=[rate.state() for rate in self.rates])
+        return snapshot
 
     def restore(self, snapshot: Snapshot, path: Optional[str]) -> None:
-        self.step = snapshot.state["step"]
-        is_short = len(variables.weights(self.model)) < len(snapshot.arrays.get("model", []))
-        if is_short and not self.model.built and self._loop:
-            self._to_restore = snapshot, path
+        self.restore_own(snapshot, "", path)
+        for number, stored in snapshot.state.get("others", {}).items():
+            if int(number) not in self._others:
+                raise JobError(
+                    f"{path} holds a further model, which the script has not distributed",
+                    "call hl.distribute for the same models in the same order, before the loop, "
+                    "or start anew with --fresh",
+                )
+            other = self._others[int(number)][0]
+            other.restore_own(snapshot._replace(state=stored), f"{number}.", path)
+            self._others[int(number)] = other, None
+
+    def restore_own(self, snapshot: Snapshot, prefix: str, path: Optional[str]) -> None:
+        """This takes its arrays out of the snapshot, so that they are not kept for the run."""
+        names = "model", "optimizer", "ranks"
+        own = Snapshot(snapshot.state, {n: snapshot.arrays.pop(prefix + n, []) for n in names})
+        self.step = own.state["step"]
+        is_short = len(variables.weights(self.model)) < len(own.arrays["model"])
+        if is_short and not self.model.built and self.is_in_a_loop:
+            self._to_restore = own, path
         else:
-            self._restore(snapshot, path)
+            self._restore(own, path)
 
     def _restore(self, snapshot: Snapshot, path: Optional[str]) -> None:
-        job, arrays, weights = init(), snapshot.arrays, variables.weights(self.model)
-        if variables.shapes(weights) == variables.shapes(arrays.get("model", [])):
-            for optimizer, places in zip(self.optimizers, snapshot.state["optimized"]):
-                if places:
-                    build(optimizer, [weights[place] for place in places])
-        for name, found in (
-            ("model", weights),
-            ("optimizer", self._optimizer_variables()),
-        ):
-            if variables.shapes(found) != variables.shapes(arrays.get(name, [])):
-                raise JobError(
-                    f"the {name} in {path} has other variables than the script's",
-                    f"build the {name} as it was, before the loop, or start anew with --fresh",
-                )
-            variables.write(found, arrays.get(name, []))
-        if snapshot.state["size"] == job.size:
-            own = [*variables.statistics(self.model), *variables.of_metrics(self.model)]
-            variables.write(own, [stacked[job.rank] for stacked in arrays.get("ranks", [])])
+        model_state.put_back(self.model, self.optimizers, snapshot, path)
         for rate, stored in zip(self.rates, snapshot.state["rates"]):
             rate.restore(stored)
-        self._shared_weights = len(weights)
+        self._shared_weights = len(variables.weights(self.model))

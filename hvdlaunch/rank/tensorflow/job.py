@@ -2,6 +2,7 @@
 
 import os
 import sys
+from fractions import Fraction
 from typing import Any, Dict, NamedTuple, Optional
 
 import horovod.tensorflow as hvd
@@ -77,3 +78,9 @@ def init(seed: Optional[int] = None) -> Job:
         tf.keras.utils.set_random_seed(seed)
     state.job = job
     return job
+
+
+def batch_share() -> Fraction:
+    """Return the part of its usual batch that a rank takes, now that the job has been resized."""
+    share: Fraction = setting("batch_share", Fraction(1), Fraction)
+    return share

@@ -1,18 +1,20 @@
 """This rank's part of the data: one global shuffle for each epoch, dealt out before loading."""
 
 import contextlib
+import copy
 import itertools
 import os
 import weakref
-from typing import Any, Callable, Iterator, List, Optional, Union
+from typing import Any, Callable, Iterator, List, Optional, Tuple, Union
 
+import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.printing import say, warn
 from hvdlaunch.rank.hook.state import state
-from hvdlaunch.rank.tensorflow import collectives, sources
-from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow import collectives, skipping, sources
+from hvdlaunch.rank.tensorflow.job import batch_share, init
 from hvdlaunch.rank.tensorflow.loaders import SAMPLED_ROWS, Loader
 from hvdlaunch.rank.tensorflow.sources import Turn
 from hvdlaunch.rank.training.errors import JobError, ScriptError
@@ -110,6 +112,30 @@ class Shard:
             self._endless = iter(self._training_set(number, group, done, steps))
         return itertools.islice(self._endless, steps)
 
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    def seed_of(self, number: int) -> Optional[Tuple[int, int]]:
+        return (self._seed, number) if self._shuffle else None
+
+    def only(self, rows: List[Any]) -> "Shard":
+        """Return a view of each rank's own part that has these rows, in this order."""
+        assert isinstance(self._source, sources.Arrays)
+        view, own = copy.copy(self), rows[init().rank]
+        view._source = self._source.only(own if len(own) else np.zeros(1, np.int64))
+        view._lengths, view._shuffle = list(map(len, rows)), False
+        return view
+
+    def pass_over(self, passes: int, group: int, limit: Optional[int]) -> None:
+        """Let the script's own shuffle go on as if it had been read for this many epochs."""
+        source = self._source
+        if isinstance(source, sources.Stream) and source.rows:
+            own = min(
+                self._own_rows(group, 0), self.steps(group, 0, limit) * (self.batch_size or 1)
+            )
+            skipping.pass_over(source.dataset, passes * -(-own * self._turn.of // source.rows))
+
     def element_spec(self) -> Any:
         return self._batched(
             self._source.stream(None, 0, 1, Turn(0, 1)), self._in_batches
@@ -159,8 +185,7 @@ class Shard:
                 self._source.stream(None, start, None, turn), self._in_batches, number
             )
         own = min(self._own_rows(group, done), steps * size)
-        seed = (self._seed, number) if self._shuffle else None
-        rows = self._source.stream(seed, start, start + own * turn.of, turn)
+        rows = self._source.stream(self.seed_of(number), start, start + own * turn.of, turn)
         tail = own % (size * group)
         if group == 1 or not tail:
             return self._batched(rows, self._in_batches, number)
@@ -262,6 +287,8 @@ def shard(
     that cannot be told from the data.
     """
     job = init()
+    if batch_size and batch_size != job.batch_size and not evaluation:
+        batch_size = max(1, round(batch_size * batch_share()))
     if batch_size and job.batch_size and batch_size != job.batch_size and not evaluation:
         raise JobError(
             f"the script's batch size is {batch_size}, but the job was planned for "

@@ -1,6 +1,7 @@
 """What a script can hand to `shard`, behind one interface: rows that can be counted and dealt."""
 
 import contextlib
+import copy
 import hashlib
 import os
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.printing import say
+from hvdlaunch.rank.tensorflow import skipping
 from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.shared.manifests.parallel import align
 from hvdlaunch.shared.manifests.rewrite import resolved
@@ -54,6 +56,26 @@ class Arrays:
             )
         self.rows: Optional[int] = lengths.pop()
         self.fingerprint = _digest(self.spread())
+        self._chosen: Any = None
+
+    @property
+    def can_be_hashed(self) -> bool:
+        return all(isinstance(each, tf.Tensor) for each in tf.nest.flatten(self._columns))
+
+    def hashes(self) -> Any:
+        """Return 64 bits for each row, which follow from its content alone."""
+        found = np.zeros(self.rows or 0, np.uint64)
+        with tf.device("/cpu:0"):
+            for column in tf.nest.flatten(self._columns):
+                own = tf.fingerprint(column).numpy().view(np.uint64)[:, 0]
+                found = found * np.uint64(0x9E3779B97F4A7C15) + own
+        return found
+
+    def only(self, rows: Any) -> "Arrays":
+        """Return a view whose stream has just these rows."""
+        view = copy.copy(self)
+        view._chosen, view.rows = rows, len(rows)
+        return view
 
     def spread(self, most: int = _SAMPLED_ROWS) -> Any:
         """Return rows from all over the arrays."""
@@ -64,6 +86,7 @@ class Arrays:
         """Return this rank's turns among the rows from `start` to `stop`, wrapping around."""
         rows = self.rows or 1
         places = np.arange(start + turn.own, stop, turn.of) % rows
+        places = places if self._chosen is None else self._chosen[places]
         return tf.data.Dataset.from_tensor_slices(
             permutation(seed, rows)[places] if seed else places
         )
@@ -96,13 +119,22 @@ class Stream:
     ) -> Any:
         """Every rank reads equally far. Else a shuffle or cache upstream would get out of step."""
         dataset = self.dataset
+        if stop is None:
+            is_endless = int(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY
+            endless = dataset if is_endless else dataset.repeat()
+            return skipping.skip(endless, start).shard(turn.of, turn.own)
+        if start and not seed and start < int(dataset.cardinality()):
+            rest = skipping.skip(dataset, start).concatenate(dataset.repeat())
+            whole = stop == self.rows  # Only an iterator that ends completes a cache.
+            rest = skipping.skip(dataset, start) if whole else rest.take(stop - start)
+            return rest.shard(turn.of, turn.own)
         if seed and self.rows:
             dataset = _shuffled(
                 dataset, min(self.rows, max(2, _SHUFFLE_BYTES // self._row_bytes)), seed
             )
         # A generator may also yield less than it did when it was counted.
-        if stop != self.rows or int(dataset.cardinality()) < 0:
-            dataset = dataset.repeat().take(-1 if stop is None else stop)
+        if stop != int(dataset.cardinality()):
+            dataset = dataset.repeat().take(stop)
         return dataset.skip(start).shard(turn.of, turn.own)
 
     def has_shard_step(self) -> bool:

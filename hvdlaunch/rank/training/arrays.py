@@ -1,14 +1,13 @@
 """Turn lists of arrays into bytes, and back."""
 
 import io
-from typing import Any, Dict, List, Sequence
+from typing import IO, Any, Dict, List, Sequence
 
 import numpy as np
 
 
-def pack(groups: Dict[str, Sequence[Any]]) -> bytes:
-    """Return lists of arrays as an .npz file, with keys such as `model/0`."""
-    file = io.BytesIO()
+def dump(groups: Dict[str, Sequence[Any]], file: IO[bytes]) -> None:
+    """Write lists of arrays as an .npz file, with keys such as `model/0`."""
     np.savez(
         file,
         **{
@@ -17,6 +16,11 @@ def pack(groups: Dict[str, Sequence[Any]]) -> bytes:
             for i, array in enumerate(arrays)
         },
     )
+
+
+def pack(groups: Dict[str, Sequence[Any]]) -> bytes:
+    file = io.BytesIO()
+    dump(groups, file)
     return file.getvalue()
 
 

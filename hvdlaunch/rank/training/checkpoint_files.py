@@ -1,107 +1,136 @@
-"""Checkpoints on one disk: their names, their format, and writing them atomically."""
+"""Checkpoints on one disk: their format, writing them atomically, and which to keep."""
 
 import contextlib
+import io
 import json
 import os
-import re
+import shutil
 import zipfile
 import zlib
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from typing import IO, Any, Callable, Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 
-from hvdlaunch.rank.training.arrays import pack, unpack
+from hvdlaunch.rank.training.arrays import dump, unpack
+from hvdlaunch.shared.checkpoint_names import Name, name_of
 
-CHECKPOINT_FORMAT = 1
-AUTO_CHECKPOINT_FORMAT = 2
-"""Under --auto, the optimizers hold the script's rate and count the script's batches."""
-_STAGES_KEPT = 10
-_NAME = re.compile(r"(\d+)-step-(\d+)-fit-(\d+)-run-([\w-]+)\.npz")
-
-
-class Name(NamedTuple):
-    serial: int
-    """Counts up across all runs in a folder, so the highest is the newest."""
-    step: int
-    stage: int
-    """Which of the script's calls to `fit` it is from."""
-    run: str
-
-    def __str__(self) -> str:
-        return f"{self.serial:06}-step-{self.step}-fit-{self.stage}-run-{self.run}.npz"
+CHECKPOINT_FORMAT = 3
+"""Formats 1 and 2 hold one model, and lack the keys that their readers give defaults for."""
+_STAGES_KEPT, _MOST_STAGES = 10, 1000
+_SHARE_OF_DISK = 0.1
+_DAMAGE = (
+    *(OSError, ValueError, KeyError, EOFError, RuntimeError, SyntaxError),
+    *(zipfile.BadZipFile, zlib.error),
+)
 
 
 class Snapshot(NamedTuple):
     state: Dict[str, Any]
     arrays: Dict[str, Sequence[Any]]
 
-    def encode(self) -> bytes:
-        text = json.dumps({"format": CHECKPOINT_FORMAT, **self.state})
-        return pack({"state": [np.array(text)], **self.arrays})
+    def dump(self, file: IO[bytes]) -> None:
+        text = json.dumps({**self.state, "format": CHECKPOINT_FORMAT}).encode()
+        dump({"state": [np.array(text)], **self.arrays}, file)
 
     @classmethod
     def decode(cls, data: bytes) -> "Snapshot":
         arrays: Dict[str, Sequence[Any]] = {**unpack(data)}
-        return cls(json.loads(str(arrays.pop("state")[0])), arrays)
+        return cls(json.loads(arrays.pop("state")[0].item()), arrays)
+
+    @property
+    def size(self) -> int:
+        return sum(each.nbytes for group in self.arrays.values() for each in group)
 
 
 def listing(folder: str) -> List[Name]:
     try:
-        matches = [_NAME.fullmatch(entry) for entry in os.listdir(folder)]
+        return sorted(filter(None, map(name_of, os.listdir(folder))))
     except OSError:
         return []
-    return sorted(
-        Name(int(match[1]), int(match[2]), int(match[3]), match[4]) for match in matches if match
-    )
+
+
+def lineage(found: Iterable[Name], run: str, ancestors: Mapping[str, int]) -> List[Name]:
+    """Return the checkpoints that one course of training has left, oldest first.
+
+    `ancestors` has the serial at which the run took over from each other run. Once a stage has
+    trained on, what later stages had made of its earlier end no longer belongs.
+    """
+    chain: List[Name] = []
+    for name in sorted(found):
+        if name.run == run or name.serial <= ancestors.get(name.run, 0):
+            while chain and chain[-1].stage > name.stage:
+                chain.pop()
+            chain.append(name)
+    return chain
+
+
+def read_state(folder: str, name: Name) -> Optional[Dict[str, Any]]:
+    with contextlib.suppress(*_DAMAGE), np.load(os.path.join(folder, str(name))) as archive:
+        return dict(json.loads(archive["state/0"].item()))
+    return None
 
 
 def read_valid(folder: str, name: Name) -> Optional[bytes]:
     """Return the file's content, unless it is cut short or fails its checksums."""
-    try:
-        with open(os.path.join(folder, str(name)), "rb") as file:
-            data = file.read()
-        Snapshot.decode(data)
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        EOFError,
-        RuntimeError,
-        SyntaxError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ):
-        return None
-    return data
+    with contextlib.suppress(*_DAMAGE), open(os.path.join(folder, str(name)), "rb") as file:
+        data = file.read()
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if archive.testzip() is None and "state/0.npy" in archive.namelist():
+                return data
+    return None
 
 
-def write(folder: str, name: Name, data: bytes, writer: int) -> Optional[str]:
-    """Return why it failed, if it did."""
+def write(folder: str, name: Name, fill: Callable[[IO[bytes]], object], writer: int) -> None:
+    """Raise OSError, and leave nothing behind, unless the whole file is on the disk.
+
+    The file gets its name before it is synced, so a rank that is killed meanwhile loses nothing.
+    """
     partial = os.path.join(folder, f".partial-{name.run}-{writer}")
+    path = os.path.join(folder, str(name))
     try:
         os.makedirs(folder, exist_ok=True)
         with open(partial, "wb") as file:
-            file.write(data)
+            fill(file)
             file.flush()
+            os.replace(partial, path)
             os.fsync(file.fileno())
-        os.replace(partial, os.path.join(folder, str(name)))
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            os.remove(partial)
-        return str(error.strerror)
+    except OSError:
+        _remove([partial, path])
+        raise
     with contextlib.suppress(OSError):  # Not every file system can sync a folder.
         handle = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(handle)
         finally:
             os.close(handle)
-    return None
 
 
-def prune(folder: str, run: str, keep: int) -> None:
-    """Only a run's own checkpoints are ever deleted. The ends of the latest stages stay too."""
+def remove_partial_files(folder: str, run: str) -> None:
+    """A rank that was killed while it wrote has left one."""
+    with contextlib.suppress(OSError):
+        left = (each for each in os.listdir(folder) if each.startswith(f".partial-{run}-"))
+        _remove(os.path.join(folder, each) for each in left)
+
+
+def prune(folder: str, run: str, keep: int, all_ends: bool) -> None:
+    """Only a run's own checkpoints are ever deleted. The ends of the latest stages stay too.
+
+    With `all_ends`, those of earlier stages stay as far as the disk has room to spare.
+    """
     own = [name for name in listing(folder) if name.run == run]
-    ends = list({name.stage: name for name in own}.values())
-    for name in set(own).difference(own[-keep:], ends[-_STAGES_KEPT:]):
+    chain = list({(name.stage, name.step): name for name in lineage(own, run, {})}.values())
+    ends = list({name.stage: name for name in chain}.values())
+    stages = _STAGES_KEPT
+    if all_ends and len(ends) > stages:
         with contextlib.suppress(OSError):
-            os.remove(os.path.join(folder, str(name)))
+            size = os.path.getsize(os.path.join(folder, str(ends[-1])))
+            room = _SHARE_OF_DISK * (shutil.disk_usage(folder).free + len(ends) * size)
+            stages = max(stages, min(_MOST_STAGES, int(room / size)))
+    spare = set(own).difference(chain[-keep:], ends[-stages:])
+    _remove(os.path.join(folder, str(name)) for name in spare)
+
+
+def _remove(paths: Iterable[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.remove(path)

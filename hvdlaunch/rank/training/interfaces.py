@@ -2,6 +2,7 @@
 
 from typing import Any, Dict, Iterator, Optional, Protocol, Tuple
 
+from hvdlaunch.rank.training.cadence import Cadence
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import NotFinite
 from hvdlaunch.rank.training.step_status import StepStatus
@@ -17,7 +18,7 @@ class Trainee(Protocol):
 
     def restore(self, snapshot: Snapshot, path: Optional[str]) -> None: ...
 
-    def snapshot(self, state: Dict[str, Any]) -> Snapshot: ...
+    def snapshot(self, state: Dict[str, Any], whole: bool) -> Snapshot: ...
 
     def announce(self) -> None: ...
 
@@ -28,6 +29,8 @@ class Trainee(Protocol):
     def on_any_rank(self, condition: bool) -> bool: ...
 
     def average_statistics(self) -> None: ...
+
+    def prepare_checks(self) -> None: ...
 
     def check_weights(self) -> bool: ...
 
@@ -45,6 +48,14 @@ class Feed(Protocol):
     def steps(self) -> Optional[int]:
         """Return the steps in a whole epoch, if that is known."""
 
+    @property
+    def is_at_end(self) -> bool:
+        """Tell whether the update that was just counted is the epoch's last."""
+
+    def remember(self, snapshot: Snapshot, whole: bool) -> None: ...
+
+    def restore(self, snapshot: Snapshot) -> None: ...
+
     def start(self, first_epoch: int) -> None: ...
 
     def steps_done(self) -> int:
@@ -58,10 +69,23 @@ class Feed(Protocol):
     def next_epoch(self) -> None: ...
 
 
+class CheckpointFolder(Protocol):
+    writes: bool
+    cadence: Cadence
+
+    def is_busy(self) -> bool: ...
+
+    def settle(self) -> Optional[str]: ...
+
+
 class Checkpoints(Protocol):
     every: Optional[int]
-    last: Optional[str]
     superseded: bool
+    is_automatic: bool
+    folder: CheckpointFolder
+
+    @property
+    def last(self) -> Optional[str]: ...
 
     @property
     def overdue(self) -> bool: ...

@@ -3,21 +3,22 @@
 At each boundary between updates it checks the guards, saves what is due, and drains if asked.
 """
 
-import signal
-import threading
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, Optional
+import copy
+import time
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Optional
 
 import numpy as np
 
 from hvdlaunch.errors import EXIT_DRAINED
 from hvdlaunch.rank.hook import channel
-from hvdlaunch.rank.hook.printing import say
+from hvdlaunch.rank.hook.printing import say, warn_once
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import NotFinite
 from hvdlaunch.rank.training.progress import Progress
 from hvdlaunch.rank.training.step_status import StepStatus
+from hvdlaunch.rank.training.stop_signals import StopSignals
 from hvdlaunch.shared.protocol import reports
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 CHECKSUM_EVERY = 100
 _FIRST_CHECKSUM = 10
+_WORTH_A_WAIT = 5  # A loop is saved at its end if it took this many times as long as a save.
 
 
 class Epoch:
@@ -51,21 +53,23 @@ class Loop:
         self.status: Optional[StepStatus] = None
         """`fit` syncs inside its step, where that overlaps the gradients, and leaves this here."""
         self.stopped = False
-        self.extend_snapshot: Callable[[Snapshot], None] = lambda snapshot: None
+        self.extenders: List[Callable[[Snapshot, bool], None]] = [feed.remember]
+        """Each adds to a snapshot. The second argument tells whether this rank writes it."""
         self.batch = 0
         """The number of the next batch, over the whole run."""
-        self._signalled = False
+        self.is_in_fit = False
+        """`fit` calls `end_batches` itself, once it has the epoch's logs."""
+        self._signals = StopSignals()
         self._progress = Progress(feed.examples_per_step)
-        self._handlers: Dict[int, Any] = {}
+        self._is_repeating = False  # It does again what later checkpoints are built on.
+        self._owes_a_save = self._must_drain = False
+        self._began = self._batches_ended = time.monotonic()
+        self._epoch_end_seconds: Optional[float] = None
 
     def __enter__(self) -> "Loop":
         state.loops += 1
         if self._checkpoint:
-            if threading.current_thread() is threading.main_thread():
-                # A scheduler signals the ranks themselves, perhaps before the launcher.
-                for number in (signal.SIGTERM, signal.SIGUSR1):
-                    if signal.getsignal(number) == signal.SIG_DFL:
-                        self._handlers[number] = signal.signal(number, self._on_signal)
+            self._signals.listen()
             channel.report(reports.Checkpointing(able=True))
         return self
 
@@ -74,44 +78,61 @@ class Loop:
         if self._checkpoint and kind in (None, GeneratorExit):
             channel.report(reports.Checkpointing(able=False))
         if kind is not SystemExit:
-            for number, handler in self._handlers.items():
-                signal.signal(number, handler)
+            self._signals.close()
 
-    def _on_signal(self, *_: object) -> None:
-        self._signalled = True
+    @property
+    def is_superseded(self) -> bool:
+        return bool(self._checkpoint and self._checkpoint.superseded)
 
-    def resume(self) -> Optional[Snapshot]:
-        """Start all ranks alike: from the newest checkpoint, else from the first rank's state."""
-        trainee, checkpoint = self._trainee, self._checkpoint
+    def open(self) -> Optional[Snapshot]:
+        """Return the newest checkpoint of this loop, if it has one."""
+        checkpoint = self._checkpoint
         snapshot = checkpoint.open() if checkpoint else None
+        if checkpoint and checkpoint.superseded:
+            self._is_repeating = not (snapshot and snapshot.state.get("finished", True))
+            self.stopped = not (snapshot or checkpoint.is_automatic)
+            if not snapshot:
+                what = "skipped, so the script sees the model as it was before them"
+                warn_once(
+                    "some of the script's earlier fits have no checkpoint. They are "
+                    + (what if self.stopped else "trained again, and the later ones resume")
+                )
+        return snapshot
+
+    def resume(self, snapshot: Optional[Snapshot]) -> None:
+        """Start all ranks alike: from the checkpoint, else from the first rank's state."""
+        trainee, checkpoint = self._trainee, self._checkpoint
         if checkpoint and snapshot:
             trainee.restore(snapshot, checkpoint.last)
-            self._feed.position = snapshot.state["position"]
+            if not checkpoint.superseded:
+                say(f"resuming from {checkpoint.last}, after step {trainee.step:,}")
+            self._feed.restore(snapshot)
             self.batch, self.stopped = snapshot.state["batch"], snapshot.state["stopped"]
-            say(f"resuming from {checkpoint.last}, after step {trainee.step:,}")
         else:
             trainee.synchronise()
             self.batch = trainee.step * trainee.group
-            self.stopped = bool(checkpoint and checkpoint.superseded)
         trainee.announce()
-        return snapshot
 
     def epochs(self, first: int, end: int) -> Iterator[Epoch]:
-        feed = self._feed
+        feed, checkpoint, has_trained = self._feed, self._checkpoint, False
         feed.start(first)
         while feed.position["epoch"] < end and not self.stopped:
-            number, done = feed.position["epoch"], feed.steps_done()
+            number, done, has_trained = feed.position["epoch"], feed.steps_done(), True
             left = feed.steps and (end - number) * feed.steps - done
             self._trainee.reseed(self.batch)
             yield Epoch(number, done, self._steps(left))
+            self._epoch_end_seconds = time.monotonic() - self._batches_ended
             feed.next_epoch()
-            drain = self._trainee.on_any_rank(self._wants_drain()) and number + 1 < end
-            self._boundary(save=True, drain=drain and not self.stopped)
+            self._end_epoch(is_last=number + 1 >= end or self.stopped)
+        if checkpoint and not checkpoint.is_automatic:
+            checkpoint.folder.settle()
+        if checkpoint and checkpoint.last and not (has_trained or checkpoint.superseded):
+            say("that fit had finished, so it is not trained again; --fresh starts anew")
 
     def requests(self) -> Any:
         """Return this rank's [drain, save], for the step's collective."""
-        overdue = bool(self._checkpoint and self._checkpoint.overdue)
-        return np.array([self._wants_drain(), overdue], np.float32)
+        is_due = self._checkpoint and state.job.is_chief and self._checkpoint.overdue
+        return np.array([self._wants_drain(), bool(is_due)], np.float32)
 
     def check(self, status: StepStatus) -> None:
         self.status = status
@@ -123,8 +144,17 @@ class Loop:
                 f"the loss is NaN or infinite on {where}", self._trainee.step + 1
             )
 
+    def end_batches(self, may_take_long: bool = True) -> None:
+        """Save if what follows the epoch's batches, such as validation, could outlast a drain."""
+        if self._checkpoint and not self.stopped:
+            took, grace = self._epoch_end_seconds, setting("grace", 120.0, float)
+            is_long = may_take_long if took is None else took > grace / 4
+            if self._trainee.on_any_rank(is_long) or self._must_drain:
+                self._boundary(save=True, drain=self._must_drain)
+        self._batches_ended = time.monotonic()
+
     def _wants_drain(self) -> bool:
-        return bool(self._checkpoint) and (self._signalled or channel.drain_requested())
+        return bool(self._checkpoint) and self._signals.requested
 
     def _steps(self, left: Optional[int]) -> Iterator[Any]:
         trainee = self._trainee
@@ -143,32 +173,69 @@ class Loop:
             if ends_update:
                 trainee.step += 1
                 self._feed.count_update()
-                save = status.save or bool(every and trainee.step % every == 0)
+                self._owes_a_save |= status.save or bool(every and trainee.step % every == 0)
+                self._must_drain = status.drain
                 periodic = trainee.step % CHECKSUM_EVERY == 0 or trainee.step == _FIRST_CHECKSUM
                 if periodic:
                     trainee.average_statistics()
-                if save or periodic or status.drain:
-                    self._boundary(save, status.drain)
+                    self._check_weights()
+                if not (self._feed.is_at_end or self.stopped):  # Else the epoch's end sees to it.
+                    self._boundary(self._owes_a_save, status.drain)
             if self.stopped:
                 break
         trainee.average_statistics()
+        if not self.is_in_fit:
+            self.end_batches()
 
-    def _boundary(self, save: bool, drain: bool) -> None:
-        """Weights are checked before they are saved, so every checkpoint is a good one."""
-        trainee = self._trainee
-        if not trainee.check_weights():
-            raise self._not_finite("the weights are NaN or infinite", trainee.step)
-        if self._checkpoint and (save or drain):
-            snapshot = trainee.snapshot(
-                {"position": self._feed.position, "batch": self.batch, "stopped": self.stopped}
-            )
-            self.extend_snapshot(snapshot)
-            self._checkpoint.save(snapshot, trainee.step, drain)
-            if drain:
-                say(f"saved {self._checkpoint.last}, and stopping")
-                raise SystemExit(EXIT_DRAINED)
+    def _end_epoch(self, is_last: bool) -> None:
+        checkpoint = self._checkpoint
+        drain = self._trainee.on_any_rank(self._wants_drain())
+        save = bool(checkpoint)
+        if checkpoint and checkpoint.is_automatic:
+            cadence, lasted = checkpoint.folder.cadence, time.monotonic() - self._began
+            is_worth_it = is_last and lasted > _WORTH_A_WAIT * (cadence.held + cadence.written)
+            wanted = state.job.is_chief and (cadence.is_affordable or is_worth_it)
+            save = self._trainee.on_any_rank(wanted) or self._owes_a_save or drain
+        if not self._boundary(save, drain and not is_last, is_last):
+            self._check_weights()
+
+    def _boundary(self, save: bool, drain: bool, is_last: bool = False) -> bool:
+        """Return whether it has saved. Weights are checked first, so every checkpoint is good.
+
+        While the last write is still going on, a save is put off: waiting would stop training,
+        and a second copy might not fit into memory.
+        """
+        trainee, checkpoint = self._trainee, self._checkpoint
+        if not checkpoint or not (save or drain) or (self._is_repeating and not drain):
+            return False
+        if self._is_repeating:
+            raise SystemExit(EXIT_DRAINED)
+        self._owes_a_save = not (drain or is_last) and checkpoint.folder.is_busy()
+        if self._owes_a_save:
+            return False
+        checkpoint.folder.settle()
+        trainee.prepare_checks()
+        began = time.monotonic()
+        self._check_weights()
+        own = {"batch": self.batch, "stopped": self.stopped, "finished": is_last}
+        snapshot = trainee.snapshot(own, checkpoint.folder.writes)
+        for extend in self.extenders:
+            extend(snapshot, checkpoint.folder.writes)
+        # The write comes later, when the lists and dicts of the script have moved on.
+        checkpoint.save(snapshot._replace(state=copy.deepcopy(snapshot.state)), trainee.step, drain)
+        checkpoint.folder.cadence.count_save(time.monotonic() - began)
+        if drain:
+            say(f"saved {checkpoint.last}, and stopping")
+            raise SystemExit(EXIT_DRAINED)
+        return True
+
+    def _check_weights(self) -> None:
+        if not self._trainee.check_weights():
+            raise self._not_finite("the weights are NaN or infinite", self._trainee.step)
 
     def _not_finite(self, what: str, step: int) -> NotFinite:
+        if self._checkpoint:
+            self._checkpoint.folder.settle()
         return self._trainee.not_finite(
             what, step, self._checkpoint.last if self._checkpoint else None
         )

@@ -56,6 +56,8 @@ class Activity(Record):
     io_per_second: float
     frozen: bool
     gpu_percent: Optional[int]
+    lacks_hook: bool = False
+    """It has loaded TensorFlow, but not the hook."""
 
 
 class Pulse(Message):

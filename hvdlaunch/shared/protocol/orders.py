@@ -24,6 +24,9 @@ class HostLaunch(Record):
     unset: Sequence[str]
     ignored_signals: Sequence[int]
     pulse_seconds: float
+    launcher_timeout: float
+    """How long the ranks train on while the launcher is silent."""
+    grace: float
 
 
 class Preload(Message):
@@ -83,6 +86,18 @@ class Beat(Message):
     """A heartbeat. Agents send it too."""
 
 
+class RanksIdle(Message):
+    """For the meetings: each rank with the seconds that it has idled since the last pulse."""
+
+    ranks: Sequence[Sequence[float]]
+
+
+class RankGone(Message):
+    """No meeting is to wait for it."""
+
+    rank: int
+
+
 class Attendee(Record):
     rank: int
     pid: int
@@ -90,6 +105,6 @@ class Attendee(Record):
 
 
 class Met(Message):
-    """These ranks have met, and may go on. The agent passes it on to those on its host."""
+    """These ranks have met, and may go on. The first host's agent sends it to them."""
 
     attendees: Sequence[Attendee]

@@ -63,6 +63,26 @@ class Dial(Question[Mapping[str, Mapping[str, str]]]):
     linger: float
 
 
+class OpenMeetings(Question[int]):
+    """Listen at this address for ranks that know the token. The answer is the port."""
+
+    address: str
+    token: str
+    size: int
+
+
+class MakeFolder(Question[Optional[str]]):
+    """The answer is why it could not be made, if so."""
+
+    path: str
+
+
+class HasBundle(Question[bool]):
+    """Whether the bundle still has this many files. Something may have cleaned the cache."""
+
+    files: int
+
+
 class ShardFile(Record):
     rank: int
     path: str

@@ -55,6 +55,21 @@ class Checkpointing(Report):
     """Whether the rank would now answer a drain with a checkpoint."""
 
 
+class Writing(Report):
+    """A checkpoint is being written, so the agent lets that finish before it ends the rank."""
+
+    active: bool
+
+
+class Batched(Report):
+    """What the launcher may change to keep the effective batch on another number of ranks."""
+
+    rows: Optional[int]
+    """The rows of a rank's batch, if that can be cut to another size."""
+    is_global: bool = False
+    """The ranks split each of the script's batches, so their number does not matter."""
+
+
 class Checkpointed(Report):
     step: int
     path: str
@@ -84,6 +99,17 @@ class Raised(Report):
 
     text: str
     known: Optional[KnownError] = None
+
+
+class Hooked(Report):
+    """Under --auto, the hook is in place."""
+
+
+class Returned(Report):
+    """The script has ended well. Its process has yet to."""
+
+    threads: Sequence[str]
+    """Those that Python now waits for."""
 
 
 class Leaving(Report):

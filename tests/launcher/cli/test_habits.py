@@ -34,7 +34,7 @@ def test_mpi_args_reach_mpirun(local):
     assert {"GREETING=hello", "OMPI_MCA_btl=self,tcp"} <= set(done.lines(1))
 
 
-@pytest.mark.parametrize("flag", ["--host-discovery-script", "-cb", "--thread-affinity=2"])
+@pytest.mark.parametrize("flag", ["--binding-args", "-cb", "--thread-affinity=2"])
 def test_its_other_flags_get_a_pointer(local, flag):
     assert POINTERS[flag.partition("=")[0]] in local.run("-np", "2", flag, "x", status=2).err
 

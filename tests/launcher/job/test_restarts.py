@@ -59,7 +59,8 @@ def link_to_b(cluster):
 
 
 def test_a_blip_is_survived_and_a_loss_is_noticed_on_both_sides(head, link_to_b):
-    launch = head.start_four("sh", "-c", "while sleep 0.2; do [ ! -e mark ] || echo marked; done")
+    watch = "while sleep 0.2; do [ ! -e mark ] || echo marked; done"
+    launch = head.start_four("--launcher-timeout", "22", "sh", "-c", watch)
     launch.wait_for("logs are in")
     time.sleep(1)
     link_to_b(False)
@@ -68,7 +69,7 @@ def test_a_blip_is_survived_and_a_loss_is_noticed_on_both_sides(head, link_to_b)
     head.write("mark", "")
     launch.wait_for("[b:3] marked")
     link_to_b(False)
-    wait_until(lambda: not job_processes(), 30, "the end of every process")
+    wait_until(lambda: not job_processes(), 32, "the end of every process")
     assert "error: b was lost: it sent nothing" in launch.finish(69).err
 
 
@@ -80,17 +81,18 @@ def test_a_dead_sshd_is_a_lost_host(head, cluster):
     assert "error: b was lost" in launch.finish(69).err
 
 
-def test_the_job_goes_on_without_its_first_host_at_the_same_effective_batch(head, cluster, horovod):
-    launch = head.start_four("--min-ranks", "2", RESUMABLE, "/mnt/shrunk", "wait:4").wait_for(
-        "waiting"
-    )
+def test_the_job_goes_on_without_its_first_host_and_takes_it_back(head, cluster, horovod):
+    launch = head.start_four("--min-ranks", "2", RESUMABLE, "/mnt/shrunk", "wait:4:2")
+    launch.wait_for("waiting 0")
     (cluster["a"].home / ".bashrc").write_text("exit 1")
     os.kill(agent_on(cluster["a"]), 9)
-    launch.finish(0)
-    assert "going on without a: the effective batch is kept by accumulating 2 steps" in launch.err
-    result = json.loads(launch.lines(1)[-1])
-    assert (result["from"], result["to"]) == ([3], 56)
-    assert result["rate"] == pytest.approx(0.02)
+    launch.wait_for("going on without a: the effective batch is kept by accumulating 2 steps")
+    launch.wait_for("waiting 1")
+    cluster.reset()
+    assert "going on with a: the effective batch is kept\n" in launch.finish(0).err
+    result = json.loads(launch.lines(3)[-1])
+    assert result["from"][0] > 4
+    assert (result["to"], result["rate"]) == (56, pytest.approx(0.02))
 
 
 def test_hosts_leave_and_return_and_no_job_starts_from_nothing(head, cluster):

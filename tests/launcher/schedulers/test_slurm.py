@@ -270,3 +270,31 @@ def test_what_slurm_says_of_uneven_padded_nodes():
         "     Nodes=n[08-09] CPU_IDs=0-3 Mem=0 GRES=gpu:a100:2(IDX:0,3),nic:1(IDX:0)\n"
         "     Nodes=n10 CPU_IDs=0 Mem=0 GRES=\n"
     ) == {"n08": 2, "n09": 2, "n10": 0}
+
+
+def test_a_job_that_makes_no_progress_is_not_requeued_for_ever(login, slurm):
+    script = login.write("job.sh", f"#!/bin/sh\nexec hvdlaunch train sh -c '{WAIT}'")
+    job = Job(login, script)
+    for attempt in range(3):
+        job.wait_for(f"] up {attempt}")
+        slurm("scancel", "--batch", "--signal=USR1", job.number)
+        if attempt < 2:
+            start_again(slurm, job.wait_for("is requeued", attempt + 1).number)
+    assert slurm.wait(job.number)["JobState"] == "FAILED"
+    assert "Not requeued: the job has made no progress in 3 starts" in job.out
+
+
+def test_a_task_of_an_array_requeues_only_itself_and_finds_its_run(login, slurm):
+    """The last task has the array's own number. The spec is edited, and --on-finish never ends."""
+    login.write("hvdlaunch.yaml", "grace: 50\non_finish: echo told; sleep 100")
+    job = Job(
+        login, "--array=2,3", login.write("job.sh", f"#!/bin/sh\nhvdlaunch train sh -c '{WAIT}'")
+    )
+    job.wait_for("] up 0", 2)
+    slurm("scancel", "--signal=USR1", f"{job.number}_3")
+    assert job.wait_for("told").out.index("is requeued") < job.out.index("told")
+    login.write("hvdlaunch.yaml", "grace: 60")
+    start_again(slurm, f"{job.number}_3")
+    assert len(set(re.findall(r"up \d (\S+)", job.wait_for("] up 1").out))) == 2
+    other = slurm.job(f"{job.number}_2")
+    assert (other["JobState"], other["Restarts"]) == ("RUNNING", "0")

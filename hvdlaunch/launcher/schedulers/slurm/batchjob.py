@@ -14,6 +14,7 @@ from hvdlaunch.errors import HostError
 from hvdlaunch.launcher.schedulers.slurm import commands
 
 _MARGIN_SECONDS = 30
+_LOOKING_SECONDS = 3
 _RECHECK_SECONDS = 300  # Somebody may change the limit, and the controller is shared by many.
 _ORIGIN, _RESUBMITS = "HVDLAUNCH_SLURM_ORIGIN", "HVDLAUNCH_SLURM_REQUEUES"
 # What may have been given on sbatch's command line, and so is not in the script.
@@ -97,6 +98,22 @@ def requeue_or_resubmit(
     return False
 
 
+def has_written_files(job: str, since: float, is_ours: Callable[[str], bool]) -> bool:
+    """Tell whether a script may have saved its work, by the files in the working directory."""
+    logs = set()
+    with contextlib.suppress(HostError):
+        known = commands.fields(commands.describe_job(job))
+        logs = {os.path.realpath(known[name]) for name in ("StdOut", "StdErr") if name in known}
+    deadline = time.monotonic() + _LOOKING_SECONDS
+    for folder, _, names in os.walk(os.path.realpath(".")):
+        for path in (os.path.join(folder, name) for name in names if not name.endswith(".pyc")):
+            with contextlib.suppress(OSError):
+                is_new = os.path.getmtime(path) > since and path not in logs and not is_ours(path)
+                if is_new or time.monotonic() > deadline:
+                    return True
+    return False
+
+
 def await_requeue() -> None:
     """Wait for Slurm to end the script. Its next line must not run as if training were done."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -104,9 +121,9 @@ def await_requeue() -> None:
 
 
 def _requeue(job: str) -> bool:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # It comes at once, before our last output.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It comes at once, before --on-finish has run.
     try:
-        commands.run("scontrol", "requeue", job)
+        commands.run("scontrol", "requeue", commands.task_of(job))
     except HostError:
         return False
     return True
@@ -127,7 +144,7 @@ def _resubmit(job: str, known: dict[str, str], say: Callable[[str], None]) -> No
     options += [f"--array={os.environ['SLURM_ARRAY_TASK_ID']}"] if "ArrayTaskId" in known else []
     options += [
         f"--nodes={known['NumNodes']}",
-        f"--dependency=afterany:{job}",
+        f"--dependency=afterany:{commands.task_of(job)}",
         "--open-mode=append",
     ]
     env = {

@@ -60,8 +60,14 @@ def run(
     return done.stdout or done.stderr
 
 
+def task_of(job: str) -> str:
+    """Return a name for just this job. One task of an array has the whole array's number."""
+    array, task = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
+    return f"{array}_{task}" if array == job and task else job
+
+
 def describe_job(job: str) -> str:
-    return run("scontrol", "--details", "show", "job", job)
+    return run("scontrol", "--details", "show", "job", task_of(job))
 
 
 def fields(description: str) -> dict[str, str]:

@@ -14,11 +14,13 @@ from typing import Any, Deque, Dict, Iterator, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 
-from hvdlaunch.rank.auto.data.sources import Source, Span
+from hvdlaunch.rank.auto.data.sources import Arrays, Source, Span
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.tensorflow import batches, collectives
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.sources import Turn
+from hvdlaunch.rank.training import data_changes
+from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import JobError
 
 
@@ -72,9 +74,13 @@ class Dealer:
         """`batches` have begun in the pass, and `done` in the epoch. The last has `unread` rows."""
         self.totals: Any = None
         self.is_exhausted = self.has_short_batches = False
-        self._in_update = 0, 0
+        self._in_update, self._own_rows_in_update = (0, 0), 0
         self._sizes: Deque[int] = collections.deque()  # of the batches that are being regrouped
         self._counted: Optional[int] = None
+        self._is_own_part = is_own_part
+        self._taken = 0  # the rows of its own part that this rank has had in this pass and attempt
+        self._is_resized = False  # in this pass
+        self._description: Optional[Dict[str, Any]] = None
         self._lengths = collectives.gather(source.length)
         self.script_batch = script_batch
         self.rank_batch = cut.rows or (
@@ -97,15 +103,64 @@ class Dealer:
         if not self.batches_per_epoch:
             self._counted = max(collectives.gather(self._source.count() or 0)) or None
 
+    @property
+    def is_at_end(self) -> bool:
+        return not self.totals.any()
+
+    def describe(self) -> Dict[str, Any]:
+        """Return what the data was like before any epoch changed it, as the first rank has it."""
+        if self._description is None:
+            source, parts = self._source, init().size if self._is_own_part else 1
+            own = data_changes.describe(source.length, "batches", source.steady_sample(), parts)
+            self._description = dict(collectives.gather(own)[0])
+        return self._description
+
+    def remember(self, snapshot: Snapshot, whole: bool) -> None:
+        position, source = self.position, self._source
+        is_exact = not (self._is_resized or (self._is_own_part and self._cut))
+        snapshot.state.update(position=position, data=self.describe(), resized=not is_exact)
+        is_in_own_part = self._is_own_part and position["batches"]
+        if is_in_own_part and isinstance(source, Arrays) and source.can_tell_rows:
+            taken = max(collectives.gather(self._taken))  # Those with fewer have run out.
+            snapshot.arrays["seen"] = [source.seen(position["seed"], position["pass"], taken)]
+
+    def restore(self, snapshot: Snapshot) -> None:
+        stored, source = snapshot.state, self._source
+        position = stored["position"]
+        self.position = position = position if "batches" in position else self._from_v1(position)
+        has_changed = data_changes.has_changed(snapshot, self.describe(), batches.alike)
+        is_recut = self._is_own_part and (stored["size"] != init().size or stored.get("resized"))
+        self._taken = position["batches"] * self.script_batch
+        if has_changed and position["done"]:
+            position["batches"] -= position["done"]
+            self._start_epoch_again(snapshot)
+        elif is_recut and "seen" in snapshot.arrays and isinstance(source, Arrays):
+            place = position["seed"], position["pass"], position["batches"]
+            source.leave_out(snapshot.arrays["seen"][0], *place)
+            self._taken, self._is_resized = 0, True
+        elif is_recut and position["batches"] and not stored.get("trained"):
+            self._next_pass()
+            self._start_epoch_again(snapshot)
+        elif position["unread"] and not self._cut.rows:  # The rest of that batch comes again.
+            position.update(batches=position["batches"] - 1, done=position["done"] - 1, unread=0)
+            position["done"] = max(0, position["done"])
+
+    def _start_epoch_again(self, snapshot: Snapshot) -> None:
+        if self.position["done"]:
+            data_changes.start_epoch_again(snapshot, self.position["epoch"])
+        self.position.update(done=0, unread=0)
+        self._taken = self.position["batches"] * self.script_batch
+
     def start(self, first_epoch: int) -> None:
         position = self.position
-        if "batches" not in position:
-            self.position = position = self._from_version_1(position)
         if position["epoch"] < first_epoch:
+            if position["done"]:
+                self._next_pass()
+            position.update(done=0, unread=0)
             position.update({"epoch": first_epoch, "pass": max(position["pass"], first_epoch)})
         state.auto.passes = position["pass"] + 1
 
-    def _from_version_1(self, old: Dict[str, int]) -> Dict[str, int]:
+    def _from_v1(self, old: Dict[str, int]) -> Dict[str, int]:
         """It counted the rows of arrays, but the batches of a dataset."""
         size = self._source.batch_size or 1
         rows = old["rows"] * self._turn.of // init().size
@@ -151,6 +206,7 @@ class Dealer:
         steps = np.count_nonzero(rows)
         self.has_short_batches |= bool(self._cut or (rows % self.script_batch).any())
         self._in_update = int(rows.sum()), int(begun.sum())
+        self._own_rows_in_update = sum(piece.rows for piece in own)
         for step in range(steps):
             piece, ends = own[step] if step < len(own) else Piece(), step == steps - 1
             share = piece.rows * size * self._group / rows.sum()
@@ -167,6 +223,7 @@ class Dealer:
         rows, begun = self._in_update
         self.position["batches"] += begun
         self.position["done"] += begun
+        self._taken += self._own_rows_in_update
         if self._cut.rows and self._turn.of == init().size:
             self.position["unread"] += sum(self._sizes.popleft() for _ in range(begun)) - rows
 
@@ -185,6 +242,7 @@ class Dealer:
 
     def _next_pass(self) -> None:
         self.position.update({"pass": self.position["pass"] + 1, "batches": 0})
+        self._taken, self._is_resized = 0, False
         state.auto.passes = self.position["pass"] + 1
 
     def _pieces(self) -> Any:

@@ -4,8 +4,7 @@ import collections
 import multiprocessing
 import multiprocessing.pool
 import random
-import signal
-from typing import Any, Deque, Iterator
+from typing import Any, Deque, Iterator, Tuple
 
 import numpy as np
 
@@ -22,13 +21,16 @@ from hvdlaunch.shared.seeds import derive
 
 class Sequence(Source):
     restarts = not KERAS_3
+    has_state = True
 
-    def __init__(self, data: Any, shuffle: bool, arguments: FitArguments) -> None:
-        self._data, self._shuffle = data, shuffle
+    def __init__(self, data: Any, shuffle: bool, arguments: FitArguments, purpose: str) -> None:
+        self._data, self._shuffle, self._purpose = data, shuffle, purpose
         settings = data if KERAS_3 else arguments
         self._workers, self._ahead = settings.workers, max(1, settings.max_queue_size)
         self._forks = settings.use_multiprocessing and self._workers > 0
         self._keeps_a_place = False
+        self._place: Any = None
+        """If it keeps a place: the seed, the pass and the batch that it has come to."""
         self._measure()
         if self.length != 0:
             with world.preserved():
@@ -79,23 +81,42 @@ class Sequence(Source):
             else None
         )
 
-        def indices(span: Span) -> Iterator[int]:
-            return (
-                place if order is None else int(order[place]) for place in span.places(self.length)
-            )
+        def index_of(place: int) -> int:
+            return place if order is None else int(order[place])
 
-        if self._keeps_a_place:
-            for place, index in enumerate(indices(span._replace(turn=Turn(0, 1)))):
+        if self._keeps_a_place:  # After a resume it has to catch up.
+            first = self._place[2] if self._place and self._place[1] == span.number else 0
+            whole = span._replace(start=min(first, span.start), turn=Turn(0, 1))
+            for place in whole.places(self.length):
                 with randomness.shared():
-                    batch = self._data[index]
-                if place % span.turn.of == span.turn.own:
+                    batch = self._data[index_of(place)]
+                self._place = [span.seed, span.number, place + 1]
+                if place >= span.start and (place - span.start) % span.turn.of == span.turn.own:
                     yield python_batch(batch)
-        elif self._workers < 1:
-            yield from (python_batch(self._data[index]) for index in indices(span))
+            return
+        base = state.auto.world or world.current()
+        part = init().rank if span.turn.of == 1 else None
+        loads = (
+            (index_of(place), derive(span.seed, span.number, place, part, self._purpose), base)
+            for place in span.places(self.length)
+        )
+        if self._workers < 1:
+            yield from (python_batch(_load(self._data, *each)) for each in loads)
         else:
-            yield from map(python_batch, self._load_ahead(indices(span), span))
+            yield from map(python_batch, self._load_ahead(loads))
 
-    def _load_ahead(self, indices: Iterator[int], span: Span) -> Iterator[Any]:
+    def steady_sample(self) -> Any:
+        return None if self._keeps_a_place else super().steady_sample()
+
+    def mark(self) -> Any:
+        return self._place
+
+    def seek(self, mark: Any) -> None:
+        if mark and self._keeps_a_place:
+            seed, number, place = mark
+            collections.deque(self.read(Span(seed, number, place, place, Turn(0, 1))), 0)
+
+    def _load_ahead(self, loads: Iterator[Tuple[int, int, Any]]) -> Iterator[Any]:
         """The workers last for one epoch, so they see what on_epoch_end has changed."""
         if self._forks:
             pool = multiprocessing.get_context("fork").Pool(
@@ -105,12 +126,11 @@ class Sequence(Source):
             pool = multiprocessing.pool.ThreadPool(self._workers)
         waiting: Deque[Any] = collections.deque()
         try:
-            for index in indices:
+            for load in loads:
                 if self._forks:
-                    seed = derive(span.seed, span.number, span.start, init().rank, index)
-                    waiting.append(pool.apply_async(_load_in_worker, [index, seed]))
+                    waiting.append(pool.apply_async(_load_in_worker, load))
                 else:
-                    waiting.append(pool.apply_async(self._data.__getitem__, [index]))
+                    waiting.append(pool.apply_async(_load, [self._data, *load]))
                 if len(waiting) > self._ahead:
                     yield waiting.popleft().get()
             while waiting:
@@ -128,9 +148,13 @@ def _has_untracked_generator(data: Any) -> bool:
 
 def _start_worker(data: Any) -> None:
     state.auto.worker_data = data
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The loop's handler would keep it alive.
 
 
-def _load_in_worker(index: int, seed: int) -> Any:
-    world.reseed(seed)
-    return state.auto.worker_data[index]
+def _load_in_worker(index: int, seed: int, base: world.Generators) -> Any:
+    return _load(state.auto.worker_data, index, seed, base)
+
+
+def _load(data: Any, index: int, seed: int, base: world.Generators) -> Any:
+    """What a batch draws follows from its place, so it is the same after a resume or a resize."""
+    world.reseed(seed, base)
+    return data[index]

@@ -1,19 +1,21 @@
 """What a script can hand to `fit`, behind one interface: the batches that it would get alone."""
 
+import collections
 import itertools
 import random
-from typing import Any, Iterator, List, NamedTuple, Optional
+from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.rank.auto import compat, randomness, world
 from hvdlaunch.rank.auto.data.pipeline import Pipeline
-from hvdlaunch.rank.hook.printing import warn_once
+from hvdlaunch.rank.hook.printing import say_once, warn_once
 from hvdlaunch.rank.keras.compat import KERAS_3
 from hvdlaunch.rank.tensorflow import batches, collectives, sources
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.loaders import as_tensors
+from hvdlaunch.rank.tensorflow.own_rows import OwnRows
 from hvdlaunch.rank.tensorflow.sharding import Shard, is_launchers_shard
 from hvdlaunch.rank.tensorflow.sources import Turn
 from hvdlaunch.rank.training.errors import JobError
@@ -52,6 +54,8 @@ class Source:
     needs_shared_randomness = False
     may_be_own_part = False
     why_all_is_loaded: Optional[str] = None
+    has_state = False
+    """It is an object of the script's that reading changes. See `journal`."""
 
     def fingerprints(self) -> Iterator[Any]:
         """The ranks hold the same data if they agree on any one of these."""
@@ -87,6 +91,16 @@ class Source:
     def count(self) -> Optional[int]:
         return self.length
 
+    def steady_sample(self) -> Any:
+        """Return values that tell this data from other data, or None if none can."""
+        return batches.summary(self.sample)
+
+    def mark(self) -> Any:
+        """Return how far it has been read, for `seek`."""
+
+    def seek(self, mark: Any) -> None:
+        pass
+
     def begin_epoch(self) -> None:
         pass
 
@@ -113,6 +127,8 @@ class Arrays(Source):
         # With steps_per_epoch, Keras 2 goes straight from one pass into the next.
         self.length = None if has_limit and not KERAS_3 else self._batches
         self.batch_size = batch_size
+        self._own_rows = OwnRows(self._arrays)
+        self._rest: Optional[Tuple[int, int, Any]] = None
         if self._rows:
             self.sample = self._arrays.look_up(np.arange(min(self._rows, batch_size)))
             self.spec = spec_of(self.sample)
@@ -123,7 +139,29 @@ class Arrays(Source):
     def is_own_part(self) -> bool:
         return all(collectives.gather(is_launchers_shard(self._arrays))) or super().is_own_part()
 
+    def steady_sample(self) -> Any:
+        return next(self.fingerprints())
+
+    @property
+    def can_tell_rows(self) -> bool:
+        return self.length is not None and self._arrays.can_be_hashed
+
+    def seen(self, seed: int, number: int, taken: int) -> Any:
+        """Return the rows of all ranks' own parts that a pass has had."""
+        return self._own_rows.seen(number, (seed, number) if self._shuffle else None, taken)
+
+    def leave_out(self, seen: Any, seed: int, number: int, start: int) -> None:
+        """From batch `start` on, have this pass read just the rows that it has not had."""
+        left = self._own_rows.resume(number, (seed, number) if self._shuffle else None, seen)
+        self._rest = number, start, left[init().rank]
+
     def read(self, span: Span) -> Iterator[Any]:
+        if self._rest and self._rest[0] == span.number:
+            _, first, order = self._rest
+            for place in span.places(first + -(-len(order) // self._size)):
+                start = (place - first) * self._size
+                yield self._arrays.look_up(order[start : start + self._size])
+            return
         for later, places in itertools.groupby(
             span.places(self.length), lambda n: n // self._batches
         ):
@@ -199,6 +237,9 @@ class Dataset(_Stream):
         if self._pipeline.may_vary:
             yield batches.summary(self._pipeline.first_unchanging_element())
 
+    def steady_sample(self) -> Any:
+        return None if self._pipeline.may_vary else super().steady_sample()
+
     def prepare(self, turn: Turn) -> None:
         pipeline = self._pipeline
         pipeline.move_the_choice_down()
@@ -245,35 +286,47 @@ def is_repeated(one: Any, other: Any) -> bool:
     return batches.alike(batches.summary(one), batches.summary(other))
 
 
-class Generator(_Stream):
+class Generator(Source):
     """Every rank runs all of it under the shared seeds, and so sees the same batches."""
 
     why_all_is_loaded = "it is a generator"
+    has_state = True
 
     def __init__(self, generator: Iterator[Any]) -> None:
         first = list(itertools.islice(generator, 2))
         self._generator = itertools.chain(first, generator)
-        self._taken = 0
+        self._pass: Optional[int] = None
+        self._taken = self._taken_in_all = 0
         for batch in map(python_batch, first):
             self.sample = batch if self.sample is None else self.sample
             self.spec = batches.widened(self.spec or spec_of(batch), batch)
 
     def read(self, span: Span) -> Iterator[Any]:
         """It is not read ahead, since a callback between epochs may draw random numbers too."""
-        if self._until != (span.number, span.start):
-            self._taken = 0
-        self._until = span.number, span.stop
+        if self._pass != span.number:
+            self._pass, self._taken = span.number, 0
         while span.stop is None or self._taken < span.stop:
             with randomness.shared():
                 batch = next(self._generator, None)
             if batch is None:
                 return
-            self._taken += 1
+            self._taken, self._taken_in_all = self._taken + 1, self._taken_in_all + 1
             if (
                 self._taken > span.start
                 and (self._taken - 1 - span.start) % span.turn.of == span.turn.own
             ):
                 yield python_batch(batch)
+
+    def mark(self) -> Any:
+        return [self._pass, self._taken, self._taken_in_all]
+
+    def seek(self, mark: Any) -> None:
+        say_once(
+            "a generator cannot skip, so it is read again up to the checkpoint; a Sequence or a "
+            "tf.data.Dataset resumes at once"
+        )
+        collections.deque(itertools.islice(self._generator, mark[2] - self._taken_in_all), 0)
+        self._pass, self._taken, self._taken_in_all = mark
 
 
 def python_batch(batch: Any) -> Any:
@@ -299,6 +352,9 @@ class LibraryShard(Source):
 
     def is_own_part(self) -> bool:
         return True
+
+    def steady_sample(self) -> Any:
+        return None
 
     def read(self, span: Span) -> Iterator[Any]:
         if self._evaluation:

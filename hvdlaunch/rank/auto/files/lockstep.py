@@ -1,8 +1,8 @@
 """Let the ranks meet before and after a file operation, so that one can do it for the others.
 
-Meetings go through the launcher, not through Horovod. A script may make its folders before it
-imports TensorFlow, and a rank that skips an operation must not leave the others waiting. So each
-rank reports when it enters a collective, and the launcher does not wait for one that has.
+Meetings go through the first host's agent, not through Horovod. A script may make its folders
+before it imports TensorFlow, and a rank that skips an operation must not leave the others waiting.
+So each rank reports when it enters a collective, and no meeting waits for one that has.
 """
 
 import contextlib
@@ -89,7 +89,9 @@ def enter_collective() -> None:
 
 
 def report_phase() -> None:
-    channel.report(reports.Phase(state.auto.phase, state.auto.has_trained and not state.loops))
+    channel.report_phase(
+        reports.Phase(state.auto.phase, state.auto.has_trained and not state.loops)
+    )
 
 
 def watch_collectives(mpi_ops: Any) -> None:

@@ -21,6 +21,7 @@ _MODEL_FILE = Target(1, "filepath")
 def install_for_tensorflow() -> None:
     route("tensorflow", "saved_model.save", _save, Target(1, "export_dir"))
     route(compat.CHECKPOINTS, "TrackableSaver.save", _save_checkpoint)
+    route(compat.CHECKPOINTS, "TrackableSaver.restore", _restore_checkpoint)
 
 
 def install_for_keras(keras: Any) -> None:
@@ -74,6 +75,11 @@ def _save_checkpoint(original: Any, name: str, arguments: Arguments, keywords: K
     return sys.modules["tensorflow"].constant(written) if saved is None else saved
 
 
+def _restore_checkpoint(original: Any, name: str, arguments: Arguments, keywords: Keywords) -> Any:
+    state.auto.loads += Target(1, "save_path").find(arguments, keywords) is not None
+    return original(*arguments, **keywords)
+
+
 def _get_file(original: Any, arguments: Arguments, keywords: Keywords) -> Any:
     action, site = functools.partial(original, *arguments, **keywords), _site("get_file")
     home = Target(9, "cache_dir").find(arguments, keywords) or os.environ.get("KERAS_HOME")
@@ -87,6 +93,7 @@ def _load(
     original: Any, name: str, target: Target, arguments: Arguments, keywords: Keywords
 ) -> Any:
     path, site = target.find(arguments, keywords), _site(name)
+    state.auto.loads += 1
     with contextlib.ExitStack() as stack:
         if path and site and "://" not in path:
             stack.enter_context(lockstep.operation())

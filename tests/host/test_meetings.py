@@ -1,6 +1,6 @@
 """When ranks that wait at a file operation go on."""
 
-from hvdlaunch.launcher.attempt.meetings import Meetings
+from hvdlaunch.host.ranks.meetings import Meetings
 from hvdlaunch.shared.protocol.reports import Meet, Phase
 
 

@@ -1,0 +1,60 @@
+"""What a run's earlier attempts mean for its next one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hvdlaunch.launcher.runs.paths import RunPaths
+from hvdlaunch.shared.checkpoint_names import name_of
+
+_FOLDERS = 20
+_RECENT_ATTEMPTS = 5
+_LEAST_SECONDS, _MOST_SECONDS = 30.0, 3600.0
+
+
+class Saves:
+    """The checkpoints that the run has written since it began, or since it last succeeded."""
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+        self._last: dict[str, str] = {}  # by folder
+        self._places: set[tuple[str, int, int]] = set()
+        self.has_finished = False
+
+    @property
+    def last(self) -> tuple[str, ...]:
+        return tuple(self._last.values())[-_FOLDERS:]
+
+    @property
+    def count(self) -> int:
+        """Count the steps that have been saved. Saving one again is no progress."""
+        return len(self._places)
+
+    def read(self, paths: RunPaths, attempts: Sequence[Mapping[str, Any]]) -> None:
+        for number, attempt in enumerate(attempts):
+            with contextlib.suppress(OSError), open(paths.events(number), "rb") as file:
+                for line in (line for line in file if line.startswith(b'{"kind": "checkpointed"')):
+                    with contextlib.suppress(ValueError):  # A full disk may have cut it short.
+                        self.add(json.loads(line)["detail"]["path"])
+            if attempt.get("state") == "succeeded" and self._last:
+                self._last, self._places, self.has_finished = {}, set(), True
+
+    def add(self, path: str) -> None:
+        name, folder = name_of(path), os.path.dirname(path)
+        if name and name.run == self._run_id:
+            self._last.pop(folder, None)
+            self._last[folder], self.has_finished = path, False
+            self._places.add((os.path.basename(folder), name.stage, name.step))
+
+
+def between_failures(attempts: Sequence[Mapping[str, Any]]) -> float | None:
+    recent = [each for each in attempts[-_RECENT_ATTEMPTS:] if "ended" in each]
+    failures = sum(each["state"] == "failed" for each in recent)
+    if not failures:
+        return None
+    seconds: float = sum(each["ended"] - each["started"] for each in recent)
+    return min(_MOST_SECONDS, max(_LEAST_SECONDS, seconds / failures))

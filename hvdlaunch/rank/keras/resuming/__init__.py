@@ -1,0 +1,1 @@
+"""What a checkpoint holds of a model and of its callbacks."""

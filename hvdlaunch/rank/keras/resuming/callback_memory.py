@@ -1,0 +1,165 @@
+"""Carry History, CSV logs and the state of the callbacks across a resume.
+
+A callback's state is the attributes that have changed since its on_train_begin. So its settings
+stay those of the script, and so does whatever it opens there.
+"""
+
+import collections
+import contextlib
+import os
+from typing import Any, Counter, Dict, Iterator, List, Optional, Sequence, Tuple
+
+import numpy as np
+
+from hvdlaunch.rank.hook.printing import warn_once
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.keras import compat, variables
+from hvdlaunch.rank.keras.callbacks import STATEFUL, kinds
+from hvdlaunch.rank.keras.checkpoint import Checkpoint
+from hvdlaunch.rank.keras.resuming import plain
+from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.training.checkpoint_files import Snapshot
+
+_NO_STATE = {"model", "_model", "params", "monitor_op", "validation_data"}
+
+
+def is_from_keras(callback: Any) -> bool:
+    return type(callback).__module__.startswith(("keras.", "tf_keras."))
+
+
+def _named(callbacks: Sequence[Any]) -> Iterator[Tuple[str, Any]]:
+    """A rank may have callbacks that others lack, so they are not told apart by their place."""
+    seen: Counter[str] = collections.Counter()
+    for callback in callbacks:
+        name = type(callback).__name__
+        seen[name] += 1
+        yield f"{name} {seen[name]}", callback
+
+
+class CallbackMemory:
+    def __init__(self, model: Any, callbacks: Sequence[Any], stored: Optional[Snapshot]) -> None:
+        self._model, self._stored = model, stored
+        self._callbacks = {
+            name: each
+            for name, each in _named(callbacks)
+            if isinstance(each, STATEFUL)
+            or not (is_from_keras(each) or isinstance(each, Checkpoint))
+        }
+        self._loggers = {n: e for n, e in _named(callbacks) if isinstance(e, kinds.CSVLogger)}
+        self._at_first: Dict[Tuple[str, str], Tuple[Any, Any]] = {}
+        self._foreign = {id(compat.raw(each)) for each in variables.weights(model)}
+
+    def begin(self, listeners: Any, superseded: bool) -> None:
+        """Call on_train_begin, with each CSVLogger's file as it was at the checkpoint."""
+        texts = self._stored.state.get("csv", {}) if self._stored else {}
+        resumed = {
+            n: e for n, e in self._loggers.items() if self._stored and e in listeners.callbacks
+        }
+        with contextlib.ExitStack() as stack:
+            for name, logger in resumed.items():
+                if name in texts and not superseded:
+                    _write_again(str(logger.filename), texts[name])
+                stack.callback(setattr, logger, "append", logger.append)
+                logger.append = True
+            listeners.on_train_begin()
+        for name, callback in self._callbacks.items():
+            for attribute, value in vars(callback).items():
+                self._at_first[name, attribute] = value, self._outline(value)
+
+    def remember(self, snapshot: Snapshot, whole: bool) -> None:
+        """Only the first rank may run a callback, and every disk must get its state."""
+        own = {name: self._state_of(name, snapshot) for name in self._callbacks if whole}
+        texts = {
+            name: _text_of(str(each.filename)) for name, each in self._loggers.items() if whole
+        }
+        first, texts = collectives.gather([own, texts] if state.job.is_chief else None)[0]
+        arrays: List[Any] = []
+        history = {}
+        for name, values in self._model.history.history.items() if whole else ():
+            with contextlib.suppress(plain.NotPlain):
+                history[name] = [plain.Encoder(arrays)(each) for each in values]
+        snapshot.arrays["history"] = arrays
+        snapshot.state.update(
+            attributes={
+                name: own.get(name) if theirs and theirs["arrays"] else theirs
+                for name, theirs in first.items()
+            },
+            csv={name: text for name, text in texts.items() if text},
+            history=history,
+            epochs=self._model.history.epoch,
+        )
+
+    def recall(self) -> None:
+        if not self._stored:
+            return
+        stored, arrays = self._stored
+        self._recall_before_format_3(self._stored)
+        for name, found in stored.get("attributes", {}).items():
+            callback = self._callbacks.get(name)
+            if callback and found:
+                compat.settle_monitor(callback, self._model)
+                for attribute, value in found["values"].items():
+                    now = vars(callback).get(attribute)
+                    vars(callback)[attribute] = plain.decode(value, arrays.get(name, []), now)
+            elif callback:
+                warn_once(
+                    f"the callback {type(callback).__name__} starts anew, because its state is "
+                    "more than numbers, lists and arrays"
+                )
+        for name, values in stored.get("history", {}).items():
+            self._model.history.history[name] = plain.decode(values, arrays.get("history", []))
+        self._model.history.epoch = list(stored.get("epochs", []))
+
+    def forget(self) -> None:
+        if self._stored:
+            self._stored.arrays.clear()
+        self._stored = None
+
+    def _recall_before_format_3(self, stored: Snapshot) -> None:
+        stateful = [each for each in self._callbacks.values() if isinstance(each, STATEFUL)]
+        for index, (callback, values) in enumerate(
+            zip(stateful, stored.state.get("callbacks", []))
+        ):
+            compat.settle_monitor(callback, self._model)
+            vars(callback).update(values)
+            if f"best{index}" in stored.arrays:
+                callback.best_weights = stored.arrays[f"best{index}"]
+
+    def _outline(self, value: Any) -> Any:
+        try:
+            return plain.Encoder(None, self._foreign)(value)
+        except plain.NotPlain:
+            return plain.NotPlain
+
+    def _state_of(self, name: str, snapshot: Snapshot) -> Optional[Dict[str, Any]]:
+        """Return None if part of it cannot be stored: the rest might not work without that."""
+        callback, values = self._callbacks[name], {}
+        arrays: List[Any] = []
+        for attribute, value in list(vars(callback).items()):
+            was, outline = self._at_first.get((name, attribute), (plain.NotPlain, ()))
+            if attribute in _NO_STATE or (value is was and outline is plain.NotPlain):
+                continue
+            if plain.has_variables(outline) or self._outline(value) != outline:
+                try:
+                    values[attribute] = plain.Encoder(arrays, self._foreign)(value)
+                except plain.NotPlain:
+                    if value is not was:
+                        return None
+        # The script's own may change its arrays while they are written.
+        snapshot.arrays[name] = arrays if is_from_keras(callback) else list(map(np.array, arrays))
+        return {"values": values, "arrays": bool(arrays)}
+
+
+def _text_of(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, encoding="latin-1", newline="") as file:
+        return file.read()
+    return ""
+
+
+def _write_again(path: str, text: str) -> None:
+    """Epochs that came after the checkpoint are trained and logged again."""
+    partial = f"{path}.{os.urandom(4).hex()}"
+    with contextlib.suppress(OSError):  # The logger itself reports a file that it cannot write.
+        with open(partial, "w", encoding="latin-1", newline="") as file:
+            file.write(text)
+        os.replace(partial, path)
