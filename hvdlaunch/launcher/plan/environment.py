@@ -85,7 +85,7 @@ def host_environment(
         "base_batch_size": str(plan.scaling.base_batch or ""),
         "checkpoints": "resume" if spec.resume else "fresh" if spec.fresh else "",
         "saved": json.dumps(run.saved) if run.saved else "",
-        "finished": "1" * (run.has_finished and not spec.resume),
+        "finished": "1" * run.has_finished,
         "between_failures": f"{run.between_failures:.0f}" if run.between_failures else "",
         "checksums": json.dumps(run.checksums) if run.checksums else "",
         "batch_share": "" if run.batch_share == 1 else str(run.batch_share),

@@ -38,13 +38,17 @@ class Entry(NamedTuple):
     """The script, its arguments, the seed and the manifests."""
     data: Dict[str, Any]
 
-    def is_same_task(self, other: "Entry") -> bool:
+    def has_same_data(self, other: "Entry") -> bool:
+        """The ranks' own parts cannot be compared after a resize. A manifest has its checksum."""
         ours, theirs = self.data, other.data
-        has_same_data = ours["parts"] != theirs["parts"] or (
-            ours["length"] == theirs["length"]
-            and batches.alike(ours["sample"] or [], theirs["sample"] or [])
-        )
-        return has_same_data and (self.outline, self.settings) == (other.outline, other.settings)
+        if ours["parts"] != theirs["parts"] or ours["manifests"] != theirs["manifests"]:
+            return True
+        samples = ours["sample"] or [], theirs["sample"] or []
+        return ours["length"] == theirs["length"] and batches.alike(*samples)
+
+    def is_same_task(self, other: "Entry") -> bool:
+        is_same_model = (self.outline, self.settings) == (other.outline, other.settings)
+        return is_same_model and self.has_same_data(other)
 
 
 def entry_of(training: AutoTraining, arguments: FitArguments, data: Dict[str, Any]) -> Entry:

@@ -5,7 +5,7 @@ model, the History and the random generators as they were at its end.
 """
 
 import os
-from typing import Any, List, Optional
+from typing import Any, List, NamedTuple, Optional
 
 import numpy as np
 
@@ -21,8 +21,23 @@ from hvdlaunch.rank.keras.checkpoint import Checkpoint, saved_before
 from hvdlaunch.rank.tensorflow import batches
 from hvdlaunch.rank.training import data_changes
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
+from hvdlaunch.rank.training.errors import JobError
 from hvdlaunch.rank.training.loop import Loop
 from hvdlaunch.shared.checkpoint_names import AUTO_FOLDER, Name
+
+
+class _End(NamedTuple):
+    stage: int
+    entry: Entry
+    is_finished: bool
+
+
+def _entry_in(snapshot: Snapshot) -> Entry:
+    return Entry(*snapshot.state["entry"])
+
+
+def _is_told_to_resume() -> bool:
+    return bool(setting("checkpoints") == "resume")
 
 
 class AutoCheckpoint(Checkpoint):
@@ -34,21 +49,25 @@ class AutoCheckpoint(Checkpoint):
 
     def open(self) -> Optional[Snapshot]:
         snapshot = super().open()
-        if not (snapshot or self.folder.found) and setting("checkpoints") == "resume":
+        if not (snapshot or self.folder.found) and _is_told_to_resume():
             warn_once(
                 f"{self.directory} has no checkpoint to resume, so training starts from the "
                 "beginning\n  fix: to go on with an earlier run, give its --name"
             )
         if not snapshot:
             return None
-        then = Entry(*snapshot.state["entry"])
+        if self._has_resumed_by_itself(_entry_in(snapshot)):
+            snapshot = self._find_by_weights() or snapshot
+        then = _entry_in(snapshot)
         if self._has_resumed_by_itself(then):
             say_once("the script resumes by itself, so training goes on from what it has loaded")
             snapshot = self._rest_of_the_epoch(snapshot)
         elif self._is_a_new_job(snapshot, then):
             say_once("the run had finished, and its script or data have changed, so it trains anew")
             snapshot = self._stand_back()
-        elif snapshot.state["finished"] and self._is_another_fit(then):
+        elif not snapshot.state["finished"]:
+            self._refuse_other_settings(then)
+        elif self._is_another_fit(then):
             snapshot = self._find_own_fit(then)
         if snapshot:
             self._epoch_began = snapshot.state["epoch began"]
@@ -90,35 +109,66 @@ class AutoCheckpoint(Checkpoint):
         return None
 
     def _is_a_new_job(self, snapshot: Snapshot, then: Entry) -> bool:
-        """A finished run that is asked for more epochs goes on. Another model is refused."""
+        """A finished run goes on only if it is asked for more epochs of the same."""
         now = self._entry
-        if not setting("finished") or now.epochs > then.epochs or now.outline != then.outline:
+        if not setting("finished") or _is_told_to_resume():
             return False
         has_other_data = data_changes.has_changed(snapshot, now.data, batches.alike)
-        return has_other_data or now.inputs != then.inputs or not now.is_same_task(then)
+        wants_more = now.epochs > then.epochs and not snapshot.state["stopped"]
+        is_edited = now.inputs != then.inputs and not wants_more
+        return has_other_data or is_edited or not now.is_same_task(then)
+
+    def _refuse_other_settings(self, then: Entry) -> None:
+        """If nothing that the user gave has changed, this may be the next trial of a search."""
+        now = self._entry
+        is_all_else_alike = (now.inputs, now.outline) == (then.inputs, then.outline) and (
+            now.data["parts"] == then.data["parts"] and now.has_same_data(then)
+        )
+        if is_all_else_alike and now.settings != then.settings and not _is_told_to_resume():
+            raise JobError(
+                f"{self.last} is of a fit whose optimizer or layers had other settings",
+                "add --resume to go on from it with the new settings, or --fresh to start anew",
+            )
 
     def _is_another_fit(self, then: Entry) -> bool:
         """The same script may skip what it has done, such as folds or the trials of a search."""
         now = self._entry
-        is_explained = now.inputs != then.inputs or (
-            now.epochs > then.epochs and not self.superseded
-        )
-        return not is_explained and not (now.is_same_task(then) and now.draws == then.draws)
+        if now.epochs > then.epochs and not self.superseded:
+            return not (now.is_same_task(then) or (setting("finished") and _is_told_to_resume()))
+        return not (now.is_same_task(then) and now.draws == then.draws)
+
+    def _later_fits(self) -> List[_End]:
+        ends = self.folder.ends(["entry", "finished"]).items()
+        return [_End(n, Entry(*entry), done) for n, (entry, done) in ends if n > self._stage]
+
+    def _find_by_weights(self) -> Optional[Snapshot]:
+        """A script that has kept the result of its first fits loads that, and leaves them out."""
+        now = self._entry
+        for stage, then, _ in self._later_fits():
+            is_same = now.is_same_task(then) and now.first_epoch == then.first_epoch
+            if is_same and now.weights and are_alike(now.weights, then.weights):
+                return self._move_to(stage)
+        return None
 
     def _find_own_fit(self, instead_of: Entry) -> Optional[Snapshot]:
         """Move on to a later fit that is this one. Without one, this fit is trained."""
-        now, ends = self._entry, self.folder.ends(["entry", "finished"])
-        later = {stage: Entry(*end[0]) for stage, end in ends.items() if stage > self._stage}
-        same = [stage for stage, then in later.items() if now.is_same_task(then)]
-        exact = [stage for stage in same if later[stage].draws == now.draws]
-        unfinished = [stage for stage, (_, finished) in ends.items() if not finished]
-        if not exact and not now.is_same_task(instead_of):
-            exact = [stage for stage in same if stage in unfinished]
-        if not exact:
-            say_once(f"fit {self._stage + 1} differs from the run's earlier one, so it is trained")
-            if unfinished:  # which may yet come, so its checkpoints must stay
-                return None
-        stage = exact[0] if exact else max(ends, default=self._stage) + 1
+        now, later = self._entry, self._later_fits()
+        same = [end for end in later if now.is_same_task(end.entry)]
+        own = [end for end in same if end.entry.draws == now.draws]
+        if not own and not now.is_same_task(instead_of):
+            own = [end for end in same if not end.is_finished]
+        if own:
+            return self._move_to(own[0].stage)
+        differs = f"fit {self._stage + 1} differs from the run's earlier one"
+        if now.inputs != instead_of.inputs:
+            warn_once(f"{differs}, so it and all later ones are trained anew")
+            return self._stand_back()
+        say_once(f"{differs}, so it is trained")
+        if not all(end.is_finished for end in later):
+            return None  # The unfinished one may yet come, so its checkpoints must stay.
+        return self._move_to(max((end.stage for end in later), default=self._stage) + 1)
+
+    def _move_to(self, stage: int) -> Optional[Snapshot]:
         state.checkpoint_stages[os.path.abspath(self.directory)], self.folder.last = stage, None
         return super().open()
 

@@ -80,7 +80,7 @@ def test_a_run_goes_on_only_with_its_own_model_and_says_what_has_changed(local, 
 
     assert result(train("rows=140", "rate=0.005"))["epochs"] == []
     assert result(train("rows=140", "rate=0.005", "epochs=4"))["epochs"] == [3]
-    assert result(train("rows=140", "rate=0.02", "epochs=4"))["epochs"] == [0, 1, 2, 3]
+    assert result(train("rows=140", "rate=0.02", "epochs=5"))["epochs"] == [0, 1, 2, 3, 4]
 
 
 def test_a_script_that_resumes_by_itself_is_left_to_it(local, horovod):
@@ -110,3 +110,16 @@ def test_a_search_that_skips_its_finished_trials_gets_no_other_trials_model(loca
     assert local.run(*train).lines() == ["0.3 [2, 3]", "0.4 [0, 1, 2, 3]"]
     straight.finish(0)
     assert (local.folder / "2-0.3").read_text() == (local.folder / "1-0.3").read_text()
+
+
+def test_stages_that_the_script_keeps_itself_are_left_out_and_the_next_one_goes_on(local, horovod):
+    def train(*arguments, setting="STOP=", status=0):
+        options = ["--auto", "--name", "n", "--env", setting]
+        return local.run("train", *options, AUTO / "stages.py", "kept", *arguments, status=status)
+
+    straight = local.start("train", "--auto", AUTO / "stages.py", "straight")
+    train(setting="STOP=base", status=75)
+    assert "had other settings" in train(setting="RATE=0.2", status=69).err
+    train(setting="STOP=fold 0", status=75)
+    lines = train(setting="STOP=fold 1", status=75).lines() + train("edited").lines()
+    assert lines == [line.replace("[0, 1, ", "[") for line in straight.finish(0).lines()[1:]]

@@ -51,13 +51,15 @@ def fit(name, model, *data, dies=(1, 2), more=(), epochs=3, **options):
 class Warm(callbacks.Callback):
     def __init__(self):
         super().__init__()
-        self.batches, self.rates = 0, []
+        self.batches, self.rates, self.total, self.ended = 0, [], np.zeros(2), set()
 
     def on_train_batch_begin(self, batch, logs=None):
         self.batches += 1
 
     def on_epoch_end(self, epoch, logs=None):
         self.rates.append(float(self.model.optimizer.learning_rate.numpy()))
+        self.total += epoch
+        self.ended.add(epoch)
         logs["pair"] = [epoch, random.random()]
 
 
@@ -72,6 +74,7 @@ more = [
 ]
 fit("arrays", model, X, Y, 8, dies=(2, 2), more=more, epochs=9, validation_split=0.2)
 results["callback"] = {"batches": warm.batches, "rates": warm.rates}
+results["changed in place"] = [*warm.total, *sorted(warm.ended)]
 results["log"] = [float(line.split(",")[0]) for line in Path(log).read_text().splitlines()[1:]]
 
 model.layers[0].trainable = False

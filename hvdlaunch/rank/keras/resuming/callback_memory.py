@@ -143,8 +143,7 @@ class CallbackMemory:
                 try:
                     values[attribute] = plain.Encoder(arrays, self._foreign)(value)
                 except plain.NotPlain:
-                    if value is not was:
-                        return None
+                    return None
         # The script's own may change its arrays while they are written.
         snapshot.arrays[name] = arrays if is_from_keras(callback) else list(map(np.array, arrays))
         return {"values": values, "arrays": bool(arrays)}

@@ -9,7 +9,7 @@ import tensorflow as tf
 from hvdlaunch.rank.keras import variables
 from hvdlaunch.rank.keras.compat import raw
 
-_MOST_VALUES = 100_000
+_MOST_VALUES, _SAMPLED = 100_000, 4096
 
 
 class NotPlain(Exception):
@@ -36,6 +36,8 @@ class Encoder:
             return list(map(self, value))
         if type(value) is tuple:
             return {"tuple": list(map(self, value))}
+        if type(value) is set:
+            return {"set": list(map(self, value))}
         if isinstance(value, dict):
             return {"dict": [[self(key), self(each)] for key, each in value.items()]}
         if isinstance(raw(value), tf.Variable):
@@ -46,12 +48,19 @@ class Encoder:
 
     def _place(self, value: Any) -> Any:
         if self._arrays is None:
-            return None if isinstance(value, tf.Variable) else id(value)
+            return _stand_in(value)
         array = value if isinstance(value, np.ndarray) else np.asarray(value.numpy())
         if array.dtype.kind == "O":
             raise NotPlain
         self._arrays.append(array)
         return len(self._arrays) - 1
+
+
+def _stand_in(value: Any) -> Any:
+    """An array may be changed in place, as a running average is, so its id is not enough."""
+    if isinstance(value, np.ndarray):
+        return [id(value), value.flat[:: 1 + value.size // _SAMPLED].tobytes()]
+    return None if isinstance(value, tf.Variable) else id(value)
 
 
 def has_variables(encoded: Any) -> bool:
@@ -75,6 +84,11 @@ def decode(encoded: Any, arrays: Sequence[Any], current: Any = None) -> Any:
     ((kind, content),) = encoded.items()
     if kind == "tuple":
         return tuple(decode(content, arrays, list(current) if type(current) is tuple else None))
+    if kind == "set":
+        members = current if type(current) is set else set()
+        members.clear()
+        members.update(decode(content, arrays))
+        return members
     if kind == "dict":
         table = current if isinstance(current, dict) else {}
         for key, each in ((decode(key, arrays), each) for key, each in content):
