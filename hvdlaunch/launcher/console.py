@@ -80,6 +80,7 @@ class Console:
         # One destination gets one writer, so that lines keep their order and never mingle.
         self._writers = {1: err if _same_file(1, 2) else _Writer(), 2: err}
         self._colour = {fd: os.isatty(fd) and not os.environ.get("NO_COLOR") for fd in (1, 2)}
+        self._topics: set[object] = set()
         self._skipped = 0
         self._shows_ranks = True
         self._status = b""
@@ -107,6 +108,12 @@ class Console:
             erase = b"\r\x1b[K" if self._status else b""
             self._status = self._status if status is None else status
             return self._writers[fd].put(fd, erase + data + self._status, always)
+
+    def is_first(self, topic: object) -> bool:
+        """Tell whether the topic is new to this launch, whatever the attempt."""
+        is_new = topic not in self._topics
+        self._topics.add(topic)
+        return is_new
 
     def say(self, text: str) -> None:
         self.write("hvdlaunch: " + text)

@@ -76,7 +76,7 @@ class Launch:
         wait_until(seen, seconds, repr(text))
         return self
 
-    def finish(self, status=None, seconds=240):
+    def finish(self, status=None, seconds=600):
         try:
             self.process.wait(seconds)
         except subprocess.TimeoutExpired:

@@ -2,13 +2,14 @@
 
 import array
 import atexit
+import contextlib
 import gc
 import os
 import signal
 import socket
 import sys
 import threading
-from typing import List, Optional, Sequence, Tuple
+from typing import Iterator, List, Optional, Tuple
 
 from hvdlaunch.host.forkserver import script
 from hvdlaunch.host.ranks.keeper import keep
@@ -17,8 +18,8 @@ from hvdlaunch.host.system import processes
 from hvdlaunch.rank.hook import devices
 from hvdlaunch.shared.protocol import wire
 from hvdlaunch.shared.protocol.onhost import (
+    Assignment,
     Descriptors,
-    Import,
     KeeperForked,
     Loaded,
     LoadLibraries,
@@ -38,7 +39,7 @@ def main() -> None:
     script.enter_path(list(request.target))
     loaded: List[str] = []
     atexit.register(script.skip_teardown_at_exit, loaded)
-    why = _load(request.imports) or _gpu_problem(request.gpu)
+    why = _load(request) or _gpu_problem(request.gpu)
     loaded += sys.modules
     agent.send(wire.encode(Loaded(why)))
     while not why:
@@ -54,12 +55,16 @@ def main() -> None:
     os._exit(0)
 
 
-def _load(imports: Sequence[Import]) -> Optional[str]:
+def _load(request: LoadLibraries) -> Optional[str]:
     """Import the libraries. Return why the ranks cannot be forked from here, or None."""
     gc.disable()  # It would only scan objects that stay alive.
     try:
-        for each in imports:
-            __import__(each.module, fromlist=each.members)
+        with contextlib.ExitStack() as stack:
+            for place, each in enumerate(request.imports):
+                for assignment in request.assignments:
+                    if assignment.before == place:
+                        stack.enter_context(_assigned(assignment))
+                __import__(each.module, fromlist=each.members)
     except BaseException as error:
         return f"importing its libraries failed with {type(error).__name__}"
     if hasattr(gc, "freeze"):
@@ -68,6 +73,18 @@ def _load(imports: Sequence[Import]) -> Optional[str]:
     sys.stdout.flush()
     sys.stderr.flush()
     return "a library starts a thread when it is imported" if threading.active_count() > 1 else None
+
+
+@contextlib.contextmanager
+def _assigned(assignment: Assignment) -> Iterator[None]:
+    """It is undone after the imports, since the script may read the variable before it sets it."""
+    name, before = assignment.name, os.environ.get(assignment.name)
+    if assignment.replaces or before is None:
+        os.environ[name] = assignment.value
+    yield
+    os.environ.pop(name, None)
+    if before is not None:
+        os.environ[name] = before
 
 
 def _gpu_problem(gpu: Optional[str]) -> Optional[str]:

@@ -2,7 +2,7 @@
 
 These are the imports that it is sure to reach before anything that might set a variable, since
 TensorFlow, Keras and NumPy read some when they are imported. Any statement that is not known to be
-harmless is assumed to set one.
+harmless is assumed to set one. A variable that is set to a literal is set for the imports too.
 """
 
 import ast
@@ -14,8 +14,9 @@ from typing import Any, Iterable, List, NamedTuple, Optional, Sequence, Set
 
 from hvdlaunch.host.probes.imports import ImportStep, Scanner, Statement, Step
 from hvdlaunch.shared.invocation import parse_python_arguments
-from hvdlaunch.shared.protocol.onhost import Import
+from hvdlaunch.shared.protocol.onhost import Assignment, Import
 
+_ENVIRON = r"(os\.)?environ"
 _INHERITED_OPTIONS = ("-u", "-B", "-O", "-OO")
 _TENSORFLOW = re.compile(
     r"(tensorflow|tf_keras|keras|horovod\.tensorflow|(horovod|hvdlaunch)\.keras)\b"
@@ -36,6 +37,7 @@ class Decision(NamedTuple):
     """What to import, in order. It is empty if the ranks must start cold."""
     why: Optional[str] = None
     """Why the ranks start cold. It is None where nobody would expect preloading."""
+    assignments: Sequence[Assignment] = ()
 
 
 class _Stop(Exception):
@@ -50,7 +52,7 @@ def decide(command: Sequence[str], python_path: str) -> Decision:
     options, target, _ = parse_python_arguments(command[1:])
     by_module = target[:1] == ["-m"] and len(target) == 2
     runs_a_file = len(target) == 1 and not target[0].startswith("-")
-    if command[0] != sys.executable or sys.platform != "linux" or not (by_module or runs_a_file):
+    if sys.platform != "linux" or not (by_module or runs_a_file):
         return Decision([])
     for option in options:
         if option not in _INHERITED_OPTIONS:
@@ -65,7 +67,7 @@ def decide(command: Sequence[str], python_path: str) -> Decision:
     except RecursionError:
         why = "a file of it cannot be read"
     if any(_TENSORFLOW.match(each.module) for each in safe.imports):
-        return Decision(safe.imports)
+        return Decision(safe.imports, None, safe.assignments)
     expected = any(re.search(rb"tensorflow|keras", source) for source in scanner.sources)
     return Decision([], why if expected else None)
 
@@ -74,6 +76,27 @@ def _dotted(node: Any) -> str:
     if isinstance(node, ast.Attribute):
         return _dotted(node.value) + "." + node.attr
     return node.id if isinstance(node, ast.Name) else "?"
+
+
+def _assignments(node: Any, before: int) -> List[Assignment]:
+    """Return what a statement puts into os.environ, if it does only that, and with literals."""
+    call = node.value if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else None
+    method = _dotted(call.func) if call and not call.keywords else ""
+    try:
+        if call and re.fullmatch(_ENVIRON + r"\.setdefault", method):
+            pairs = dict([tuple(map(ast.literal_eval, call.args))])
+        elif call and re.fullmatch(_ENVIRON + r"\.update", method):
+            pairs = dict(*map(ast.literal_eval, call.args))
+        else:
+            (target,) = node.targets
+            is_ours = re.fullmatch(_ENVIRON, _dotted(target.value))
+            key = target.slice if sys.version_info >= (3, 9) else target.slice.value
+            pairs = {ast.literal_eval(key): ast.literal_eval(node.value)} if is_ours else {}
+    except (AttributeError, TypeError, ValueError):
+        return []
+    if not all(isinstance(each, str) for pair in pairs.items() for each in pair):
+        return []
+    return [Assignment(before, *pair, "setdefault" not in method) for pair in pairs.items()]
 
 
 def _is_standard(name: str) -> bool:
@@ -85,6 +108,7 @@ def _is_standard(name: str) -> bool:
 class _SafeImports:
     def __init__(self) -> None:
         self.imports: List[Import] = []
+        self.assignments: List[Assignment] = []
         self._defined: Set[str] = set()
 
     def collect(self, steps: Iterable[Step]) -> None:
@@ -92,7 +116,10 @@ class _SafeImports:
             if isinstance(step, ImportStep):
                 self._add(step)
             elif isinstance(step, Statement):
-                self._inspect(step.node, step.where)
+                found = _assignments(step.node, len(self.imports))
+                self.assignments += found
+                if not found:
+                    self._inspect(step.node, step.where)
             else:
                 raise _Stop(step.why)
 

@@ -66,12 +66,14 @@ class Ranks:
         uuids = {rank.rank: rank.gpu for rank in ranks if rank.gpu}
         for_smi = {**os.environ, "PATH": to_native(env["PATH"])}
         self._pulse = PulseSender(launch.pulse_seconds, uuids, for_smi, self._send_pulse)
-        # Until the ranks exist, the preloader's activity counts as theirs, so its hangs are found.
-        self._pulse.pids.update(
-            dict.fromkeys(self._running, preloader.pid) if preloader.pid else {}
-        )
         self._pulse.start()
-        preloader.when_ready_or_failed(lambda: self._spawn(spawn))
+        preloader.when_decided(lambda: self._wait_for_imports(spawn))
+
+    def _wait_for_imports(self, order: Spawn) -> None:
+        """Until the ranks exist, the preloader's activity counts as theirs, so hangs are found."""
+        if self._preloader.pid:
+            self._pulse.pids.update(dict.fromkeys(self._running, self._preloader.pid))
+        self._preloader.when_ready_or_failed(lambda: self._spawn(order))
 
     def _send_pulse(self, pulse: Message) -> None:
         """A launcher that wakes up must not judge the ranks by what they did long ago."""

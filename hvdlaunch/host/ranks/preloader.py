@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import socket
-from typing import Any, Callable, Dict, List, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional
 
 from hvdlaunch.host.system import debug
 from hvdlaunch.host.system.loop import Loop
@@ -14,6 +14,9 @@ from hvdlaunch.shared.native import to_native, to_native_env
 from hvdlaunch.shared.protocol import wire
 from hvdlaunch.shared.protocol.onhost import Descriptors, KeeperForked, Loaded, LoadLibraries
 from hvdlaunch.shared.protocol.orders import HostLaunch
+
+if TYPE_CHECKING:
+    from hvdlaunch.host.probes.preloadable import Decision
 
 DESCRIPTORS_AT_ONCE = 200
 MESSAGE_BYTES = 1 << 17
@@ -37,6 +40,8 @@ class Preloader:
         self._loop = loop
         self._process: Any = None
         self._wanted: object = None
+        self._scan: object = None
+        self._after_scan: List[Callable[[], None]] = []
         self._callbacks: List[Callable[[], None]] = []
         self._streams: Dict[int, int] = {}
 
@@ -45,30 +50,59 @@ class Preloader:
         return self._process.pid if self._process else None
 
     def prepare(self, launch: HostLaunch, env: Dict[str, str]) -> None:
-        """Start importing, unless the same has been imported or tried already."""
+        """Read the script in a thread, since its files may be many and their disk slow."""
         first = launch.ranks[0]
         command = list(map(to_native, first.command))
-        options, target, _ = parse_python_arguments(command[1:])
-        if target[:1] == ["-c"]:
+        if parse_python_arguments(command[1:]).target[:1] == ["-c"]:
             return
-        from hvdlaunch.host.probes.preloadable import decide
-
         env = to_native_env({**env, "CUDA_VISIBLE_DEVICES": first.env["CUDA_VISIBLE_DEVICES"]})
-        decision, interpreter = decide(command, env["PYTHONPATH"]), [command[0], *options]
-        if (
-            len({tuple(parse_python_arguments(rank.command[1:]).target) for rank in launch.ranks})
-            > 1
-        ):
-            decision = decision._replace(imports=[], why="its ranks run different scripts")
-        request = LoadLibraries(target, decision.imports, first.gpu)
+        scan = self._scan = object()
+
+        def decide() -> "Decision":
+            from hvdlaunch.host.probes import preloadable
+
+            targets = {tuple(parse_python_arguments(e.command[1:]).target) for e in launch.ranks}
+            if len(targets) > 1:
+                return preloadable.Decision([], "its ranks run different scripts")
+            return preloadable.decide(command, env["PYTHONPATH"])
+
+        def follow(decision: Optional["Decision"]) -> None:
+            if self._scan is scan:
+                self._scan, waiting, self._after_scan = None, self._after_scan, []
+                self._follow(decision, command, first.gpu, env)
+                for callback in waiting:
+                    callback()
+
+        self._loop.in_thread(decide, follow)
+
+    def _follow(
+        self,
+        decision: Optional["Decision"],
+        command: List[str],
+        gpu: Optional[str],
+        env: Dict[str, str],
+    ) -> None:
+        """Start importing, unless the same has been imported or tried already."""
+        if decision is None:
+            self.close()
+            return
+        options, target, _ = parse_python_arguments(command[1:])
+        request = LoadLibraries(target, decision.imports, decision.assignments, gpu)
         early = {name: value for name, value in env.items() if not name.startswith(_LATE)}
-        wanted = request, early, interpreter
+        wanted = request, early, command[0], options
         if wanted == self._wanted and (self._process or self.why):
             return
         self.close()
         self._wanted, self.why = wanted, decision.why
         if decision.imports:
-            self._start(interpreter, request, env)
+            self._start([command[0], *options], request, env)
+
+    def when_decided(self, callback: Callable[[], None]) -> None:
+        """Call back once the script has been read, and any importing has begun."""
+        if self._scan:
+            self._after_scan.append(callback)
+        else:
+            callback()
 
     def when_ready_or_failed(self, callback: Callable[[], None]) -> None:
         """Call back once it is ready, or it is clear that the ranks must start cold."""
@@ -99,6 +133,8 @@ class Preloader:
         for fd in list(self._streams):
             self._close_stream(fd)
         self._process, self.ready, self.import_output = None, False, {1: b"", 2: b""}
+        self._scan, self._after_scan, waiting = None, [], self._after_scan
+        self._callbacks += waiting
         self._run_callbacks()
 
     def _start(self, interpreter: List[str], request: LoadLibraries, env: Dict[str, str]) -> None:
@@ -106,21 +142,26 @@ class Preloader:
 
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
-        self._process = subprocess.Popen(
-            # The spaces are room for a rank's own command line.
-            [*interpreter, "-c", _STUB, str(theirs.fileno()), " " * _TITLE_BYTES],
-            stdin=subprocess.DEVNULL,
-            stdout=their_out,
-            stderr=their_err,
-            env=env,
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
+        try:
+            self._process = subprocess.Popen(
+                # The spaces are room for a rank's own command line.
+                [*interpreter, "-c", _STUB, str(theirs.fileno()), " " * _TITLE_BYTES],
+                stdin=subprocess.DEVNULL,
+                stdout=their_out,
+                stderr=their_err,
+                env=env,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        except OSError:  # Starting the ranks will report what is wrong with the interpreter.
+            for fd in (self._socket.detach(), out, err):
+                os.close(fd)
+            return
+        finally:
+            for fd in (theirs.detach(), their_out, their_err):
+                os.close(fd)
         modules = ", ".join(each.module for each in request.imports)
         debug.note(f"the preloader, process {self._process.pid}, imports {modules}")
-        theirs.close()
-        for fd in (their_out, their_err):
-            os.close(fd)
         self._streams = {out: 1, err: 2}
         for fd in self._streams:
             os.set_blocking(fd, False)

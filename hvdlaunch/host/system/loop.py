@@ -6,6 +6,7 @@ import itertools
 import os
 import selectors
 import signal
+import threading
 import time
 from typing import Any, Callable, Dict, List, Tuple
 
@@ -36,6 +37,27 @@ class Loop:
 
     def later(self, seconds: float, callback: Callback) -> None:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), callback))
+
+    def in_thread(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        """Have `then` called in the loop with the result of `work`, or with None if it raised."""
+        (ours, theirs), results = os.pipe(), [None]
+
+        def run() -> None:
+            try:
+                results.append(work())
+            finally:
+                os.write(theirs, b".")
+
+        def finish() -> None:
+            thread.join()
+            self.forget(ours)
+            os.close(ours)
+            os.close(theirs)
+            then(results[-1])
+
+        thread = threading.Thread(target=run, daemon=True)
+        self.watch(ours, finish)
+        thread.start()
 
     def on_signal(self, number: int, callback: Callback) -> None:
         self._on_signal[number] = callback

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdlaunch.errors import EXIT_DRAINED, LaunchError
-from hvdlaunch.launcher.attempt import hangs, store
+from hvdlaunch.launcher.attempt import hangs, shares, store
 from hvdlaunch.launcher.attempt.diagnosis import SIGNALLED_STATUSES, diagnose
 from hvdlaunch.launcher.attempt.events import (
     RESIZE,
@@ -63,6 +63,7 @@ class Attempt:
         self._output = output
         cluster.on_output = output
         self._monitor = Monitor(plan)
+        self._speaker = shares.Speaker(plan, console)
         self._dumps: dict[str, notices.Stacks] | None = None  # while they are coming in
         self.on_stacks: Callable[[str], None] = lambda text: None
         self.progress: dict[str, Any] = {}
@@ -244,6 +245,7 @@ class Attempt:
             self._cluster.silence.training_moves = True
             self._monitor.on_step(rank, report)
             self.progress = self._monitor.progress()
+            self._speaker.consider(self._monitor.window)
             return
         if isinstance(report, reports.Phase):
             self._meetings.phases[rank] = report

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from typing import Any
 
+from hvdlaunch.launcher.attempt import shares
 from hvdlaunch.launcher.attempt.hangs import describe_ranks, warning_seconds
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.shared.protocol.notices import Pulse
@@ -34,6 +35,7 @@ class Monitor:
         self._gpu_use: dict[int, int] = {}
         self._waits: dict[int, float] = {}
         self._slow: list[int | None] = []
+        self.window = shares.Window(plan.size)
         self._latest: Step | None = None
         self._warned: set[str] = set()
         self.frozen: set[int] = set()
@@ -58,6 +60,7 @@ class Monitor:
         if rank in self._quiet:
             self._quiet[rank] = self._since_step[rank] = 0.0
         self._waits[rank] = report.waiting
+        self.window.add(rank, report)
         if rank == 0:
             self._latest = report
             least = min(self._waits, key=self._waits.__getitem__)
@@ -130,12 +133,13 @@ class Monitor:
 
     def progress(self) -> dict[str, Any]:
         """Return the figures for the status line and for `hvdlaunch status`."""
-        known: dict[str, float | None] = {}
+        known: dict[str, Any] = {}
         if latest := self._latest:
             known["step"], known["loss"] = latest.step, latest.loss
             known["examples_per_second"] = latest.examples_per_second
             known["seconds_left"] = latest.seconds_left
         known["gpu_percent"] = statistics.mean(self._gpu_use.values()) if self._gpu_use else None
+        known["time_shares"] = (measured := self.window.shares) and measured._asdict()
         known["slow_rank"] = self.slow_rank
         return {name: value for name, value in known.items() if value is not None}
 

@@ -11,12 +11,14 @@ from hvdlaunch.launcher.plan import environment
 from hvdlaunch.launcher.plan.commands import rank_commands, uses_job_interpreter
 from hvdlaunch.launcher.plan.cpus import share_cpus
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
+from hvdlaunch.shared.invocation import is_python
 from hvdlaunch.shared.protocol.orders import HostLaunch, Preload, RankLaunch
 
 
 def preload(cluster: Cluster, plan: LaunchPlan) -> None:
     """Have the hosts begin to import, as soon as there is a plan."""
-    if uses_job_interpreter(plan.spec.command) and not plan.spec.no_preload:
+    command = plan.spec.command
+    if (uses_job_interpreter(command) or is_python(command[0])) and not plan.spec.no_preload:
         for host in plan.hosts:
             cluster.send(host.name, Preload(host_launch(plan, host)))
 

@@ -23,6 +23,7 @@ class Ownership:
             "accumulate": batch.accumulate > 1,
             "warmup_epochs": spec.warmup_epochs,
             "lr": plan.lr,
+            "compression": spec.compression not in (None, "none"),
             "batch_size": spec.global_batch_size and not spec.batch_size,
             **{f"data.{name}": True for name in (*spec.data, *spec.eval_data)},
         }
@@ -64,6 +65,8 @@ class Ownership:
                     f"nothing in the job applies {flag}, so {what} that was planned is missing",
                     fix + ", or call hvdlaunch.keras.distribute(model)",
                 )
+            if name == "compression":
+                fix = "add --auto, call hvdlaunch.keras.distribute(model), or use Horovod's own"
             flag = "--global-batch-size" if name == "batch_size" else flag
             warnings.append(f"nothing in the job uses {flag}\n  fix: {fix}")
         return warnings

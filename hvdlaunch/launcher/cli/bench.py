@@ -13,6 +13,8 @@ from hvdlaunch.launcher.job.discovery import with_present_hosts
 from hvdlaunch.launcher.spec import values
 from hvdlaunch.launcher.tools.bench import advice, bench
 
+_SHARES = "".join(f"  {name:>8}" for name in ("DATA", "COMPUTE", "EXCHANGE", "SLOWEST"))
+
 
 @click.command("bench", cls=JobCommand)
 @click.option(
@@ -37,10 +39,14 @@ def command(argv: tuple[str, ...], seconds: str, as_json: bool, **flags: Any) ->
         listed = [trial._asdict() | {"efficiency": efficiency} for trial, efficiency in rows]
         click.echo(json.dumps({"format": 1, "trials": listed}))
     else:
-        click.echo(f"HOSTS  RANKS  {trials[0].unit.upper() + '/S':>12}  EFFICIENCY")
+        has_shares = any(each.time_shares for each in trials)
+        click.echo(
+            f"HOSTS  RANKS  {trials[0].unit.upper() + '/S':>12}  EFFICIENCY" + _SHARES * has_shares
+        )
         for trial, efficiency in rows:
             click.echo(
                 f"{trial.hosts:5}  {trial.ranks:5}  {trial.per_second:12,.1f}  {efficiency:10.0%}"
+                + "".join(f"  {share:8.0%}" for share in (trial.time_shares or {}).values())
             )
     if warning := advice(trials):
         click.echo("warning: " + warning, err=True)

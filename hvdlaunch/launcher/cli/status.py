@@ -6,6 +6,7 @@ import json
 
 import click
 
+from hvdlaunch.launcher.attempt import shares
 from hvdlaunch.launcher.attempt.monitor import describe_progress
 from hvdlaunch.launcher.runs.mirror import open_run
 from hvdlaunch.shared.text import count, printable
@@ -24,9 +25,11 @@ def command(name: str | None, as_json: bool, stacks: bool) -> None:
     if as_json:
         click.echo(json.dumps(status))
         return
+    measured = status.get("time_shares")
     lines = [
         f"{status['name']}: {describe_progress(status.get('phase') or status['state'], status)}",
         f"  {count(status['size'], 'rank')}, attempt {status['attempt']}, in {status['run_dir']}",
+        measured and f"  a step's time: {shares.describe(measured)}",
         status["report"] and "  " + status["report"],
         status["state"] == "lost" and "  Its launcher is gone, so the hosts have ended its ranks.",
         status.get("stacks"),

@@ -81,6 +81,7 @@ def host_environment(
         "device": plan.device,
         "auto": "1" * spec.auto,
         "independent": "1" * spec.independent,
+        "compression": spec.compression or "",
         "lr_scaling": plan.scaling.rule,
         "base_batch_size": str(plan.scaling.base_batch or ""),
         "checkpoints": "resume" if spec.resume else "fresh" if spec.fresh else "",

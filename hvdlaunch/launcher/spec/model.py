@@ -11,6 +11,7 @@ from hvdlaunch.launcher.spec.options import option, options_of
 from hvdlaunch.launcher.spec.presets import Preset
 from hvdlaunch.launcher.spec.readers import GpuChoice
 from hvdlaunch.launcher.spec.values import Value
+from hvdlaunch.shared.compression import FIX, FORMS, PATTERN
 from hvdlaunch.shared.rates import SCALINGS
 
 SPEC_FORMAT = 1
@@ -149,6 +150,11 @@ class JobSpec:
     )
     warmup_epochs: float = option(
         values.non_negative, "N", "Ramp from --lr to the scaled rate.", default=0.0
+    )
+    compression: str | None = option(
+        values.matching(PATTERN, "a compression", FIX),
+        FORMS,
+        "Send less of each gradient, for a slow network.",
     )
 
     data: dict[str, str] = option(

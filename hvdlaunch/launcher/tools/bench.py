@@ -31,6 +31,8 @@ class Trial(NamedTuple):
     ranks: int
     unit: str
     per_second: float
+    time_shares: dict[str, float] | None = None
+    """They are known under --auto and with the library's loops."""
 
 
 def bench(spec: JobSpec, seconds: float, console: Console) -> list[Trial]:
@@ -87,9 +89,11 @@ def _measure(cluster: Cluster, plan: LaunchPlan, console: Console) -> Trial:
         raise LaunchError("the job ended before any update was timed", "let it train for longer")
     batch = plan.scaling.batch
     each = batch.effective or batch.ranks * batch.accumulate
-    return Trial(
-        len(plan.hosts), plan.size, "examples" if batch.effective else "batches", rates[0] * each
+    unit, measured = (
+        "examples" if batch.effective else "batches",
+        attempt.progress.get("time_shares"),
     )
+    return Trial(len(plan.hosts), plan.size, unit, rates[0] * each, measured)
 
 
 def advice(trials: list[Trial]) -> str | None:
@@ -99,7 +103,7 @@ def advice(trials: list[Trial]) -> str | None:
         return (
             f"{trials[-1].hosts} hosts are slower than one: the network costs more than they add\n"
             "  fix: train on one host, choose a faster --interface, or send less with a larger "
-            "--batch-size or --accumulate"
+            "--batch-size, --accumulate or --compression lowrank"
         )
     if local.per_second < trials[0].per_second:
         return (

@@ -27,6 +27,7 @@ from hvdlaunch.rank.keras import callbacks, compat, proof
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.compat import keras
 from hvdlaunch.rank.keras.epochs import KERAS_BATCH_SIZE, FitArguments, run_epochs
+from hvdlaunch.rank.keras.executions import steps_in_one
 from hvdlaunch.rank.keras.training import has_mean_loss, optimizers_of, report_batch
 from hvdlaunch.rank.tensorflow import batches, collectives
 from hvdlaunch.rank.tensorflow.job import batch_share, init
@@ -80,7 +81,7 @@ def _join(model: Any) -> None:
             "fit() cover only that part\n  fix: build them from the whole file, or leave out "
             "--data, since --auto shares out what fit() is given"
         )
-    applied = ["lr", "accumulate", "warmup_epochs", "batch_size"]
+    applied = ["lr", "accumulate", "warmup_epochs", "batch_size", "compression"]
     channel.report(reports.Applied([*applied, *(f"data.{name}" for name in job.data)]))
 
 
@@ -203,12 +204,17 @@ def _dealer(training: AutoTraining, source: Source, limit: Optional[int], seed: 
     if not is_own_part:
         proof.refuse_stateful_layers(training.model)
     source.prepare(Turn(0, 1) if is_own_part else Turn(job.rank, job.size))
-    if source.why_all_is_loaded and not is_own_part and job.size > 1:
+    why = source.why_all_is_loaded
+    if cut and source.loads:
+        why = "its batches are " + ("split" if cut.split else f"cut to {cut.rows} rows")
+    if why and not is_own_part and job.size > 1:
         say_once(
-            f"--auto: every rank loads all of the data and keeps its share, because "
-            f"{source.why_all_is_loaded}. Loading is then no faster than on one rank"
+            f"--auto: every rank loads all of the data and keeps its share, because {why}. That is "
+            f"{job.size} times the work, so loading is no faster than on one rank"
         )
-    dealer = Dealer(source, size, is_own_part, cut, training.group, limit and int(limit), seed)
+    at_once = steps_in_one(training.model, training.group, lambda: source.sample)
+    limit = limit and int(limit)
+    dealer = Dealer(source, size, is_own_part, cut, training.group, limit, seed, at_once)
     if setting("warmup_epochs", 0.0, float):
         dealer.count()
         if not dealer.steps:

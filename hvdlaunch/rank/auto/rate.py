@@ -15,8 +15,8 @@ from hvdlaunch.rank.hook.settings import given, setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import keras, raw
-from hvdlaunch.rank.keras.gradients import own_variable
 from hvdlaunch.rank.keras.learning_rate import Schedule, announce, peak, tidy, warmed_on_resume
+from hvdlaunch.rank.tensorflow.own_variables import own_variable
 from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.shared.rates import Batch, Scaling
 
@@ -33,10 +33,12 @@ class ScriptRate:
         self._base: Optional[float] = None  # Finding a schedule's peak takes longer than a save.
         counter = raw(compat.iterations(optimizer))
         self._multiplier, self._scaled = (own_variable(0.0) for _ in range(2))
+        self._ramp = own_variable([0.0, 0.0])
+        """What an update of the warm-up adds to the multiplier, and how many of those are left."""
         self._updates = own_variable(0, counter.dtype)
         self._counted = own_variable(0, counter.dtype)
         """What we last left in `iterations`. Any other value was restored by the script."""
-        self._published: Optional[float] = None
+        self._published: Any = None
         written = compat.written_rate(self._optimizer)
         self.first = None if callable(written) else tidy(raw(written))
         """The rate with which the script made the optimizer, if that is a number."""
@@ -49,15 +51,17 @@ class ScriptRate:
         self._warmup_updates = max(1, round(self._warmup_epochs * updates_per_epoch))
         self._publish()
 
-    def count_update(self) -> None:
-        self._warmed = min(1.0, self._warmed + 1 / self._warmup_updates)
+    def count_updates(self, count: int) -> None:
+        self._warmed = min(1.0, self._warmed + count / self._warmup_updates)
         self._publish()
 
     def _publish(self) -> None:
-        multiplier = self.gain * (1 + (self.scaling.factor - 1) * self._warmed)
-        if multiplier != self._published:
-            self._published = multiplier
-            self._multiplier.assign(multiplier)
+        rise, updates = self.gain * (self.scaling.factor - 1), self._warmup_updates
+        values = self.gain + rise * self._warmed, rise / updates, (1 - self._warmed) * updates
+        if values != self._published:
+            self._published = values
+            self._multiplier.assign(values[0])
+            self._ramp.assign(values[1:])
 
     @property
     def current(self) -> float:
@@ -65,14 +69,20 @@ class ScriptRate:
         return tidy(script_rate(self._optimizer) * self._multiplier)
 
     @contextlib.contextmanager
-    def applied(self, batches: Any, scaled: bool = True) -> Iterator[None]:
-        """Wrap one update, which stands for this many of the script's batches."""
+    def applied(self, batches: Any, earlier: Any = None) -> Iterator[None]:
+        """Wrap one update, which stands for this many of the script's batches.
+
+        `earlier` updates have been made since the last were counted. Without it, none is scaled.
+        """
         counter = raw(compat.iterations(self._optimizer))
         count, rate = tf.identity(counter), script_rate(self._optimizer)
         guess = tf.math.ceil(tf.cast(count, tf.float64) / self._batches_per_update)
         before = tf.where(count == self._counted, self._updates, tf.cast(guess, count.dtype))
         self._updates.assign(before)
-        self._scaled.assign(rate * self._multiplier if scaled else rate)
+        multiplier = 1.0 if earlier is None else self._multiplier
+        if earlier is not None and self._warmup_epochs:
+            multiplier = multiplier + self._ramp[0] * tf.minimum(earlier, self._ramp[1])
+        self._scaled.assign(rate * multiplier)
         state.auto.updates = self._updates
         with compat.standing_in(self._optimizer, self._scaled, self._updates):
             yield
@@ -170,7 +180,7 @@ def outside_fit(optimizer: Any) -> Iterator[None]:
     reducer = compat.attached(optimizer)
     with contextlib.ExitStack() as stack:
         if reducer:
-            stack.enter_context(reducer.rate.applied(1, scaled=False))
+            stack.enter_context(reducer.rate.applied(1))
         state.applying = True
         try:
             yield

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from typing import Any, Callable, Dict, Iterator, Optional, Sequence
+import itertools
+from typing import Any, Callable, Dict, Iterator, Optional, cast
 
 import numpy as np
 import tensorflow as tf
@@ -17,11 +18,14 @@ from hvdlaunch.rank.hook.printing import warn
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat, proof, step_sync, steps, variables
 from hvdlaunch.rank.keras.epochs import agree_on_stopping
+from hvdlaunch.rank.keras.executions import Executor
 from hvdlaunch.rank.keras.metrics import Logs, Totals
 from hvdlaunch.rank.tensorflow import batches, collectives
 from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.runs import Run
 from hvdlaunch.rank.tensorflow.sources import Turn
 from hvdlaunch.rank.training.loop import Epoch, Loop
+from hvdlaunch.rank.training.step_status import Requests, StepStatus
 
 
 @contextlib.contextmanager
@@ -45,36 +49,34 @@ def _tell(callback: Callable[..., Any], *arguments: Any) -> None:
         state.auto.in_callbacks = before
 
 
-class _Traced:
+class _Traced(Executor):
     def __init__(
         self,
         training: AutoTraining,
         source: Source,
+        dealer: Dealer,
         class_weight: Optional[Dict[int, float]],
         salt: object,
     ) -> None:
         model = training.model
-        self.names: Sequence[str] = ()
         self.takes_one_row: Optional[bool] = None
         counter = compat.train_counter(model)
 
-        def step(batch: Any, controls: Any, requests: Any, next_batch: Any) -> Any:
+        def train(batch: Any, controls: Any) -> Any:
             updates.controls().assign(controls)
-            begun = controls[updates.BATCHES] * controls[updates.ENDS_UPDATE]
+            values = tf.unstack(controls)
+            begun = values[updates.BATCHES] * values[updates.ENDS_UPDATE]
             with training.in_step():
                 train_step = steps.python_of(model.train_step)
                 logs = steps.flat_logs(train_step(steps.with_class_weights(batch, class_weight)))
                 counters.catch_up(begun, training.operations)
             if counter is not None:
                 counter.assign_add(tf.cast(begun, counter.dtype))
-            self.names = list(step_sync.scalars(logs))
-            training.reseed(next_batch)
-            return step_sync.sync_step(requests, logs, controls[updates.LOG_WEIGHT]), logs
+            return logs, values[updates.LOG_WEIGHT]
 
-        sizes = [updates.CONTROLS], [2 + 2 * training.group]
-        more = [*map(tf.TensorSpec, sizes), tf.TensorSpec([], tf.int64)]
         steps.build_by_calling(model, source.sample)
-        self.step = steps.Step(model, step, source.spec, more, salt)
+        sizes = updates.CONTROLS, 2 * dealer.hand_size
+        super().__init__(training, train, source.spec, sizes, dealer.per_execution == 1, salt)
 
 
 class TrainStep:
@@ -89,16 +91,16 @@ class TrainStep:
     ) -> None:
         self._training, self._loop, self._source, self._dealer = training, loop, source, dealer
         self._class_weight, self._salt = class_weight, salt
-        self._traced: Any = None
+        self._traced: _Traced = cast(_Traced, None)
         self._train_function: Any = None
         self._has_begun = False
         self.journal = Journal(source, "training journal")
 
     def trace(self) -> None:
-        options = self._source.spec, dict(self._class_weight or {}), self._dealer.batches_per_step
-        make = functools.partial(
-            _Traced, self._training, self._source, self._class_weight, self._salt
-        )
+        dealer, weights = self._dealer, self._class_weight
+        pace = dealer.batches_per_step, dealer.per_execution
+        options = self._source.spec, dict(weights or {}), pace
+        make = functools.partial(_Traced, self._training, self._source, dealer, weights, self._salt)
         self._traced = self._training.traced("train", options, make)
         self._train_function = self._training.model.train_function
         self._training.written = self._traced.step.written
@@ -119,63 +121,89 @@ class TrainStep:
         self._has_begun = True
 
     def through(self, epoch: Epoch, listeners: Any, may_stop: bool) -> Logs:
-        """A step's first batch begins before it. The others begin and end after it."""
+        """Callbacks hear of an execution's first batch before it, and of the others after it.
+
+        With steps_per_execution they hear of that many at a time, as they do alone.
+        """
         model, loop = self._training.model, self._loop
         if not self._has_begun:
             self._begin()
         totals, logs = Totals(model, self._traced.step.merger), {}
-        number = self._dealer.position["done"]
+        number, stride = self._dealer.position["done"], compat.steps_per_execution(model)
+        end = None if compat.KERAS_3 else self._dealer.batches_per_epoch
         with _in_batches(
             self._source, self.journal, (self._salt, epoch.number)
         ), contextlib.closing(iter(epoch)) as works:  # type: ignore[type-var]
             for work in works:
-                if work.batches:
-                    _tell(listeners.on_train_batch_begin, number)
+                firsts = range(number + -number % stride, number + work.batches, stride)
+                if firsts:
+                    _tell(listeners.on_train_batch_begin, firsts[0])
                 if model.train_function is not self._train_function:  # A callback has remade it.
                     self._trace_and_share()
                     totals = Totals(model, self._traced.step.merger)
                 logs = self._run(work, totals)
-                for later in range(work.batches):
-                    if later and model.stop_training:
-                        break
-                    if later:
-                        _tell(listeners.on_train_batch_begin, number + later)
-                    _tell(listeners.on_train_batch_end, number + later, dict(logs))
+                for first in firsts:
+                    if first > firsts[0]:
+                        if model.stop_training:
+                            break
+                        _tell(listeners.on_train_batch_begin, first)
+                    last = min(first + stride, end or first + stride) - 1
+                    _tell(listeners.on_train_batch_end, last, dict(logs))
                 number += work.batches
                 if may_stop:
                     agree_on_stopping(model, loop)
+        model.stop_training = model.stop_training or loop.stopped
         if self._dealer.is_exhausted:
             warn("the training data has run out, so training ends here")
             model.stop_training = True
         return totals.as_keras_logs_them(logs)
 
     def _run(self, work: Work, totals: Totals) -> Dict[str, float]:
-        loop = self._loop
-        requests = np.concatenate([loop.requests(), work.upcoming])
-        more = work.controls, requests, np.int64(loop.batch + 1)
-        if work.piece.rows:
-            result, own = self._traced.step(work.piece.data, *more)
-            totals.add({}, work.piece.rows, own)
-        else:
-            result = self._run_without_rows(more)
-        status = step_sync.read(result, self._traced.names, len(work.upcoming))
-        loop.check(status)
+        requests = self._loop.requests(self._training.model.stop_training)
+        execute = self._single if self._dealer.per_execution == 1 else self._several
+        status = execute(work, requests, totals)
+        self._loop.check(status)
         if self._training.model.run_eagerly and not self._dealer.position["done"]:
             # Only now is it known which optimizers it uses.
             self._training.announce()
-        if work.controls[updates.ENDS_UPDATE]:
-            self._dealer.totals = np.array(status.sums)
+        if work.updates:
+            self._dealer.totals = status.sums
             for rate in self._training.rates:
-                rate.count_update()
+                rate.count_updates(work.updates)
         return status.logs
 
-    def _run_without_rows(self, more: Any) -> Any:
+    def _single(self, work: Work, requests: Requests, totals: Totals) -> StepStatus:
+        more = work.controls[0], self._loop.batch, requests, work.upcoming
+        if any(work.run.rows):
+            status, own = self._traced.single(work.run.batches[0], *more)
+            totals.add({}, work.run.rows[0], own)
+        else:
+            with self._without_rows():
+                status, _ = self._traced.single(self._filler(), *more)
+        return status
+
+    def _several(self, work: Work, requests: Requests, totals: Totals) -> StepStatus:
+        run, controls, traced, values = work.run, work.controls, self._traced, []
+        rows, step = [*run.rows, *[0] * (len(controls) - len(run.rows))], 0
+        for has_rows, same in itertools.groupby(rows, bool):
+            part = slice(step, step + len(list(same)))
+            step, more = part.stop, (controls[part], self._loop.batch + part.start)
+            if has_rows:
+                found, own = traced.several(Run(rows[part], run.batches[part], run.lists), *more)
+                totals.add({}, sum(rows[part]) - rows[step - 1], own)
+                totals.add({}, rows[step - 1], own)
+            else:
+                fillers = Run(rows[part], [self._filler()] * len(rows[part]))
+                with self._without_rows():
+                    found = np.zeros_like(traced.several(fillers, *more)[0])
+            values.append(found)
+        weight = controls[-1][updates.LOG_WEIGHT]
+        return traced.sync(np.concatenate(values), weight, requests, work.upcoming)
+
+    def _without_rows(self) -> Any:
         """The rank must take part in the update, but its metrics and statistics must not move."""
-        step = self._traced.step
-        with variables.preserved(
-            [*step.merger.states, *variables.statistics(self._training.model)]
-        ):
-            return step(self._filler(), *more)[0]
+        states = self._traced.step.merger.states
+        return variables.preserved([*states, *variables.statistics(self._training.model)])
 
     def _filler(self) -> Any:
         """Return one row, unless the script's code may need a whole batch."""
@@ -210,7 +238,8 @@ class Validation:
         seen = 0
 
         with _in_batches(self._source, self.journal, ("validation", self._seed, self.passes)):
-            for batch in self._source.read(Span(self._seed, self.passes, 0, self._limit, turn)):
+            span = Span(self._seed, self.passes, 0, self._limit, turn, self._source.parts)
+            for batch in self._source.read(span):
                 _tell(listeners.on_test_batch_begin, seen)
                 own = step(batch)
                 logs = {name: float(value) for name, value in step_sync.scalars(own).items()}

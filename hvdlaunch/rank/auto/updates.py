@@ -10,16 +10,18 @@ import tensorflow as tf
 from hvdlaunch.rank.auto.rate import ScriptRate, gain_for
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat, step_sync, variables
-from hvdlaunch.rank.keras.gradients import OWN_NAME, Reducer, own_variable
+from hvdlaunch.rank.keras.gradients import Reducer
 from hvdlaunch.rank.keras.resuming import model_state
 from hvdlaunch.rank.keras.training import Choices, Training, accumulation_of
+from hvdlaunch.rank.tensorflow.compression import exchange_for
 from hvdlaunch.rank.tensorflow.exchange import Exchange
+from hvdlaunch.rank.tensorflow.own_variables import OWN_NAME, own_variable
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.shared.rates import Batch, Scaling
 
 # The places in the variable through which the dealer steers a step.
-GRADIENT_WEIGHT, LOG_WEIGHT, ENDS_UPDATE, BATCHES, PRESENCE = range(5)
-CONTROLS = 5
+GRADIENT_WEIGHT, LOG_WEIGHT, ENDS_UPDATE, BATCHES, PRESENCE, UPDATES_BEFORE = range(6)
+CONTROLS = 6
 
 
 def controls() -> Any:
@@ -30,9 +32,9 @@ def controls() -> Any:
 
 
 class _WeightedReducer(Reducer):
-    def __init__(self, optimizer: Any, accumulate: int, gain: float) -> None:
-        super().__init__(optimizer, accumulate, Exchange(), self._share_state)
-        self.rate = ScriptRate(optimizer, gain)
+    def __init__(self, optimizer: Any, accumulate: int, exchange: Exchange) -> None:
+        super().__init__(optimizer, accumulate, exchange, self._share_state)
+        self.rate = ScriptRate(optimizer, state.auto.gain or 1)
         self.calls: Counter[Any] = collections.Counter()
 
     def _share_state(self) -> None:
@@ -47,8 +49,6 @@ class _WeightedReducer(Reducer):
         return (*key, self.calls[key])
 
     def _weighted(self, gradients: List[Any]) -> List[Any]:
-        if self._exchange.size * self._accumulate == 1:
-            return gradients
         weight = controls()[GRADIENT_WEIGHT]
 
         def times(gradient: Any) -> Any:
@@ -67,7 +67,8 @@ class _WeightedReducer(Reducer):
         return controls()[ENDS_UPDATE] > 0
 
     def _apply_reduced(self, gradients: List[Any], weights: List[Any]) -> None:
-        with self.rate.applied(controls()[BATCHES]):
+        values = tf.unstack(controls())
+        with self.rate.applied(values[BATCHES], values[UPDATES_BEFORE]):
             super()._apply_reduced(gradients, weights)
 
 
@@ -114,7 +115,8 @@ class AutoTraining(Training):
     def _take_over(self, optimizer: Any) -> None:
         if not compat.attached(optimizer):
             accumulate = accumulation_of(optimizer)
-            compat.attach(optimizer, _WeightedReducer(optimizer, accumulate, state.auto.gain or 1))
+            exchange = exchange_for(self.compression, compat.scale_of_gradients(optimizer))
+            compat.attach(optimizer, _WeightedReducer(optimizer, accumulate, exchange))
         self.optimizers.append(optimizer)
 
     @contextlib.contextmanager

@@ -74,6 +74,8 @@ class RankState:
         """For each class of model, the `Training`s that wait for their model's first call."""
         self.gradient_groups: Counter[int] = collections.Counter()
         """How many groups of gradients each of Horovod's process sets has named."""
+        self.stopwatch: Any = None
+        """The variable in which a step's exchanges add up their time."""
         self.applying = False
         """An optimizer is reducing, so one inside it gets gradients that are reduced already."""
         self.reduced_by_a_tape: Set[int] = set()

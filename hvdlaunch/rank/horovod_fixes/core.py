@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import sys
 from typing import Any
 
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.imports import replace_everywhere
+from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.horovod_fixes import elastic
 from hvdlaunch.rank.keras import compat
@@ -54,8 +56,16 @@ def _restore_keras_2_names() -> None:
 
 
 def _avoid_xla(hvd: Any) -> None:
-    """Stop Keras from turning XLA on wherever there is a GPU. XLA cannot run a collective."""
-    compat.veto_automatic_xla(lambda: bool(hvd.is_initialized() and hvd.size() > 1))
+    """Stop Keras from turning XLA on wherever there is a GPU. XLA cannot run a collective.
+
+    Under --auto and the library, `fit` compiles around them, and needs Keras's choice for that.
+    """
+
+    def is_in_the_way() -> bool:
+        has_own_fit = setting("auto") or "hvdlaunch.keras" in sys.modules
+        return bool(hvd.is_initialized() and hvd.size() > 1 and not has_own_fit)
+
+    compat.veto_automatic_xla(is_in_the_way)
 
 
 def _broadcast(original: Any) -> Any:

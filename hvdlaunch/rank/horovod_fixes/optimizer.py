@@ -155,11 +155,15 @@ def _watch_fit() -> None:
 
     @functools.wraps(original)
     def make_train_function(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        if _exchange_of(model.optimizer):
+        has_own_step = type(model).train_step is not tf.keras.Model.train_step
+        may_reduce = (
+            has_own_step and state.job and not compat.attached(model) and not setting("auto")
+        )
+        if _exchange_of(model.optimizer) or may_reduce:
             model.jit_compile = False  # which a saved model may have brought along
         elif (
             model.train_function is None
-            and type(model).train_step is tf.keras.Model.train_step
+            and not has_own_step
             and hvd.is_initialized()
             and hvd.rank() == 1
             and not setting("independent")

@@ -1,6 +1,7 @@
 """Make a script's Keras callbacks right for many ranks."""
 
 import contextlib
+import inspect
 from typing import Any, Callable, Iterator, List, Optional, Sequence
 
 import tensorflow as tf
@@ -57,16 +58,25 @@ def for_this_rank(
 
 
 def may_stop_mid_epoch(callbacks: Sequence[Any]) -> bool:
-    """Tell whether any rank has a callback of the script's own that runs after each batch."""
+    """Tell whether any rank has a callback that runs after each batch and names `stop_training`.
 
-    def watches_batches(callback: Any) -> bool:
-        methods = (getattr(callback, name) for name in ("on_train_batch_end", "on_batch_end"))
-        return any(
-            not str(getattr(method, "__module__", "")).startswith(("keras.", "tf_keras."))
-            for method in methods
-        )
+    The ranks then agree after each batch, so that not one update follows. Any other request to
+    stop travels with the next step.
+    """
 
-    return any(collectives.gather(any(map(watches_batches, callbacks))))
+    def may_stop(callback: Any) -> bool:
+        own = {
+            name: inspect.unwrap(member)
+            for owner in (*reversed(type(callback).__mro__), callback)
+            for name, member in vars(owner).items()
+            if inspect.isroutine(member)
+            and not str(getattr(member, "__module__", "")).startswith(("keras.", "tf_keras."))
+        }
+        codes = [each.__code__ for each in own.values() if hasattr(each, "__code__")]
+        watches = own.keys() & {"on_train_batch_end", "on_batch_end"}
+        return bool(watches) and any("stop_training" in (*c.co_names, *c.co_consts) for c in codes)
+
+    return any(collectives.gather(any(map(may_stop, callbacks))))
 
 
 @contextlib.contextmanager

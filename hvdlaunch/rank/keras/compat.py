@@ -6,7 +6,7 @@ It imports nothing of Horovod, so it can be used while Horovod is being imported
 import contextlib
 import functools
 import inspect
-from typing import Any, Callable, Iterator, List, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Sequence
 
 import tensorflow as tf
 
@@ -38,6 +38,7 @@ LIBRARY = (
     Private("Model", "_flatten_layers"),
     Private("Model", "_assert_weights_created", (2,)),
     Private("Model", "_train_counter", (2,)),
+    Private("Model", "_steps_per_execution", (2,)),
     Private("Model", "_compiled_trainable_state", (2,)),
     Private("Model", "_get_trainable_state", (2,)),
     Private("Model", "_set_trainable_state", (2,)),
@@ -203,6 +204,23 @@ def loss_scale_state(optimizer: Any) -> List[Any]:
     if not optimizer.dynamic:
         return []
     return [optimizer._loss_scale.current_loss_scale, optimizer._loss_scale.counter]
+
+
+def scale_of_gradients(optimizer: Any) -> Optional[Callable[[], Any]]:
+    """Return None without loss scaling. In Keras 2 the scale is divided out before `apply`."""
+    if innermost(optimizer) is optimizer:
+        return None
+    return (lambda: raw(optimizer.dynamic_scale)) if KERAS_3 else lambda: 1.0
+
+
+def wants_xla(model: Any, step: Any) -> bool:
+    """Keras 3 has made its automatic choice by now. A step may also have its own tf.function."""
+    is_asked = model.jit_compile or getattr(step, "_jit_compile", False)
+    return bool(is_asked and not model.run_eagerly)
+
+
+def steps_per_execution(model: Any) -> int:
+    return int((model.steps_per_execution if KERAS_3 else model._steps_per_execution) or 1)
 
 
 def all_layers(model: Any) -> List[Any]:

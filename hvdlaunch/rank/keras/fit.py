@@ -1,6 +1,6 @@
 """The library's `fit` and `evaluate`, which drive the model's own train_step and test_step."""
 
-from typing import Any, Dict, Optional, Sequence
+from typing import Any, Dict, Optional
 
 import numpy as np
 import tensorflow as tf
@@ -14,13 +14,16 @@ from hvdlaunch.rank.keras.epochs import (
     agree_on_stopping,
     run_epochs,
 )
+from hvdlaunch.rank.keras.executions import Executor, steps_in_one
 from hvdlaunch.rank.keras.metrics import Logs, Totals
 from hvdlaunch.rank.keras.training import Training, report_batch
-from hvdlaunch.rank.tensorflow import batches, collectives, sources
+from hvdlaunch.rank.tensorflow import batches, collectives, runs, sources
 from hvdlaunch.rank.tensorflow.feed import ShardFeed
 from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.runs import Run
 from hvdlaunch.rank.tensorflow.sharding import Shard, shard
 from hvdlaunch.rank.training.loop import Epoch, Loop
+from hvdlaunch.rank.training.step_status import StepStatus
 
 
 def fit(training: Training, *positional: Any, **keywords: Any) -> Any:
@@ -38,12 +41,14 @@ def fit(training: Training, *positional: Any, **keywords: Any) -> Any:
     checkpoint = next((each for each in given if isinstance(each, Checkpoint)), None)
 
     feed = ShardFeed(data, training.group, arguments.steps_per_epoch)
+    feed.per_execution = steps_in_one(model, training.group, data.sample)
     report_batch(data.batch_size, model)
     with training.loop_over(feed, checkpoint) as loop, adapt.scaled_schedules(
         given, training.rates[0], arguments.epochs
     ):
+        may_stop = adapt.may_stop_mid_epoch(given)
         step = _TrainStep(
-            training, loop, data, arguments.class_weight, adapt.may_stop_mid_epoch(given)
+            training, loop, data, arguments.class_weight, may_stop, feed.per_execution
         )
         snapshot = loop.open()
         loop.resume(snapshot)
@@ -55,7 +60,7 @@ def fit(training: Training, *positional: Any, **keywords: Any) -> Any:
             epochs=arguments.epochs,
             steps=feed.steps,
         )
-        with compat.showing_graph(model, step.step.function):
+        with compat.showing_graph(model, step.executor.step.function):
             logs = run_epochs(
                 training,
                 loop,
@@ -96,42 +101,58 @@ class _TrainStep:
         data: Shard,
         class_weight: Optional[Dict[int, float]],
         may_stop: bool,
+        per_execution: int,
     ) -> None:
         model = training.model
         self._model, self._loop, self._may_stop = model, loop, may_stop
-        self._proven = False
-        self._names: Sequence[str] = ()
+        self._spec, self._is_single, self._proven = data.element_spec(), per_execution == 1, False
+        self._controls = np.zeros((per_execution, 0), np.float32)
         counter = compat.train_counter(model)
 
-        def step(batch: Any, requests: Any, next_batch: Any) -> Any:
+        def train(batch: Any, _: Any) -> Any:
             train_step = steps.python_of(model.train_step)
             logs = steps.flat_logs(train_step(steps.with_class_weights(batch, class_weight)))
             if counter is not None:
                 counter.assign_add(1)
-            self._names = list(step_sync.scalars(logs))
-            training.reseed(next_batch)
-            return step_sync.sync_step(requests, logs), logs
+            return logs, None
 
-        more = [tf.TensorSpec([2]), tf.TensorSpec([], tf.int64)]
-        self.step = steps.Step(model, step, data.element_spec(), more, training.step)
+        self.executor = Executor(
+            training, train, self._spec, (0, 0), self._is_single, training.step
+        )
         if model.run_eagerly and not model.built:
-            steps.build_by_calling(model, next(data.batches(0, 1, limit=1)))
+            steps.build_by_calling(model, data.sample())
 
     def through(self, epoch: Epoch, listeners: Any) -> Logs:
-        loop, totals = self._loop, Totals(self._model, self.step.merger)
-        for number, batch in enumerate(epoch, epoch.first_batch):
+        model, loop, number = self._model, self._loop, epoch.first_batch
+        totals = Totals(model, self.executor.step.merger)
+        for work in epoch:
+            run = Run([batches.rows_in(work)], [work]) if self._is_single else work
             if not self._proven:
                 self._proven = True
-                proof.prove_one_model(self._model, batch)
+                first = (
+                    run.batches[0] if run.batches else runs.batch_at(run.lists or (), 0, self._spec)
+                )
+                proof.prove_one_model(model, first)
             listeners.on_train_batch_begin(number)
-            result, own = self.step(batch, loop.requests(), np.int64(loop.batch + 1))
-            status = step_sync.read(result, self._names)
+            status = self._execute(run, totals)
             loop.check(status)
-            totals.add(status.logs, batches.rows_in(batch), own)
-            listeners.on_train_batch_end(number, dict(status.logs))
+            number += len(run.rows)
+            listeners.on_train_batch_end(number - 1, dict(status.logs))
             if self._may_stop:
-                agree_on_stopping(self._model, loop)
+                agree_on_stopping(model, loop)
+        model.stop_training = model.stop_training or loop.stopped
         return totals.over_all_ranks()
+
+    def _execute(self, run: Run, totals: Totals) -> StepStatus:
+        executor, loop, rows = self.executor, self._loop, sum(run.rows)
+        requests = loop.requests(self._model.stop_training)
+        if self._is_single:
+            status, own = executor.single(run.batches[0], self._controls[0], loop.batch, requests)
+            totals.add(status.logs, rows, own)
+            return status
+        values, own = executor.several(run, self._controls, loop.batch)
+        totals.add(dict(zip(executor.names, np.dot(run.rows, values) / rows)), rows, own)
+        return executor.sync(values, 1, requests)
 
 
 class Evaluation:

@@ -14,15 +14,9 @@ import tensorflow as tf
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import APPLY, KERAS_3, innermost, keras, raw
-from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.tensorflow import collectives, stopwatch
 from hvdlaunch.rank.tensorflow.exchange import Exchange
-
-OWN_NAME = "hvdlaunch_own"
-
-
-def own_variable(value: Any, dtype: Any = None) -> Any:
-    """Make a variable that a checkpoint can tell from the script's."""
-    return tf.Variable(value, dtype=dtype, trainable=False, name=OWN_NAME)
+from hvdlaunch.rank.tensorflow.own_variables import own_variable
 
 
 class _Group:
@@ -124,6 +118,10 @@ class Reducer:
     def _take(self, gradients: List[Any], weights: List[Any]) -> None:
         group = self._group(gradients, weights)
         missing = [gradient is None for gradient in gradients]
+        if self._exchange.size * self._accumulate == 1:
+            self._apply_reduced(gradients, weights)
+            self._after_update()
+            return
         group.present.assign_add(
             tf.constant([float(not absent) for absent in missing]) * self._presence()
         )
@@ -183,7 +181,11 @@ class Reducer:
     def _update(
         self, group: _Group, gradients: List[Any], weights: List[Any], missing: List[bool]
     ) -> None:
+        is_shared = self._exchange.size > 1
+        began = stopwatch.when_ready(gradients) if is_shared and state.job else None
         reduced = self._exchange.reduce(gradients, weights, f"{group.name}_gradient")
+        if began is not None:
+            stopwatch.add_since(began, reduced)
         # Ready with the last gradient, it travels with that and needs no round of its own.
         last = gradients[0].values if isinstance(gradients[0], tf.IndexedSlices) else gradients[0]
         with tf.control_dependencies([last]):
@@ -205,9 +207,10 @@ class Reducer:
             _cond(alike, lambda: apply(without), lambda: apply(reduced))
         else:
             if all(missing):
-                tf.debugging.assert_positive(
-                    tf.reduce_max(share), "No gradients provided for any variable"
-                )
+                with collectives.own_scope():  # XLA would leave it out.
+                    tf.debugging.assert_positive(
+                        tf.reduce_max(share), "No gradients provided for any variable"
+                    )
             apply(reduced)
         self._after_update()
 

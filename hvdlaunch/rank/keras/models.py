@@ -41,9 +41,9 @@ def distribute(
     """Make `model` train as one across all ranks: same weights, averaged gradients, scaled rate.
 
     Compile the model first, or pass the optimizers of a custom loop. `scaling` and
-    `warmup_epochs` are the script's defaults for --lr-scaling and --warmup-epochs.
-    `compression="fp16"` halves the traffic. `steps_per_epoch` is for the warm-up of a loop that
-    does not use `shard`.
+    `warmup_epochs` are the script's defaults for --lr-scaling and --warmup-epochs, and
+    `compression` for --compression. `steps_per_epoch` is for the warm-up of a loop that does not
+    use `shard`.
     """
     init()
     if setting("auto"):
@@ -73,8 +73,6 @@ def distribute(
 
 
 def _adopt(training: Training, optimizers: List[Any]) -> None:
-    # Keras turns XLA on by itself wherever there is a GPU, and XLA cannot run Horovod's operations.
-    training.model.jit_compile = False
     training.model.train_function = None
     training.adopt(optimizers)
 
@@ -84,6 +82,7 @@ def _intercept() -> None:
     _replace("fit", lambda training, original, *a, **k: fit.fit(training, *a, **k))
     _replace("evaluate", _evaluate)
     _replace("compile", _compile)
+    _replace("train_on_batch", _uncompiled)
     _replace("load_weights", _unscaled)
     for name in ("save", "save_weights", "export"):
         _replace(name, _save)
@@ -125,6 +124,18 @@ def _evaluate(training: Training, original: Any, *arguments: Any, **keywords: An
 def _compile(training: Training, original: Any, *arguments: Any, **keywords: Any) -> None:
     original(*arguments, **keywords)
     _adopt(training, optimizers_of(training.model))
+
+
+def _uncompiled(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Keras would compile its step whole, and XLA cannot run Horovod's operations."""
+    model, chosen = training.model, training.model.jit_compile
+    if not chosen:
+        return original(*arguments, **keywords)
+    model.jit_compile = False
+    try:
+        return original(*arguments, **keywords)
+    finally:
+        model.jit_compile = chosen
 
 
 def _save(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:

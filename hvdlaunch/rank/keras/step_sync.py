@@ -1,17 +1,19 @@
 """The one small collective of every step, by which all ranks learn and decide the same things."""
 
 import hashlib
-from typing import Any, Dict, Sequence
+from typing import Any, Dict, List, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.imports import hide_from_autograph
 from hvdlaunch.rank.keras import variables
 from hvdlaunch.rank.keras.compat import raw
-from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.tensorflow import collectives, stopwatch
 from hvdlaunch.rank.tensorflow.job import init
-from hvdlaunch.rank.training.step_status import StepStatus
+from hvdlaunch.rank.training.step_status import Requests, StepStatus
 
+_FLAGS = 3
 _DRAWS_PER_BATCH = 1 << 10  # how often one layer may draw from its generator in one batch
 _BATCHES_PER_KEY = 1 << 20
 
@@ -31,38 +33,70 @@ def scalars(logs: Dict[str, Any]) -> Dict[str, Any]:
 
 
 @hide_from_autograph
-def sync_step(requests: Any, logs: Dict[str, Any], weight: Any = None) -> Any:
-    """Build the collective, and return what `read` takes.
+def stacked(logs: Dict[str, Any]) -> Any:
+    values = [tf.cast(value, tf.float32) for value in scalars(logs).values()]
+    return tf.stack(values) if values else tf.zeros([0])
 
-    `requests` is this rank's [drain, save], and any further numbers that are to be summed.
-    """
+
+def losses_among(names: Sequence[str]) -> List[int]:
+    only = "loss" in names
+    return [n for n, name in enumerate(names) if (name == "loss" if only else "loss" in name)]
+
+
+def length_of_requests(further: int = 0) -> int:
+    return _FLAGS + init().size + further
+
+
+def encode(requests: Requests, further: Sequence[float] = ()) -> Any:
+    """`further` numbers are summed over the ranks."""
     job = init()
-    values = {name: tf.cast(value, tf.float32) for name, value in scalars(logs).items()}
-    if weight is not None:
-        values = {name: tf.math.multiply_no_nan(value, weight) for name, value in values.items()}
-    losses = [
-        value
-        for name, value in values.items()
-        if name == "loss" or ("loss" in name and "loss" not in values)
-    ]
-    finite = tf.reduce_all(tf.math.is_finite(tf.stack([0.0, *losses])))
-    with tf.device("/cpu:0"):
-        blame = tf.one_hot(job.rank, job.size) * tf.cast(~finite, tf.float32)
-        payload = tf.concat([requests, blame, tf.stack([0.0, *values.values()])[1:]], 0)
+    encoded = np.zeros(_FLAGS + job.size + len(further), np.float32)
+    encoded[:_FLAGS], encoded[_FLAGS + job.rank] = requests[:_FLAGS], requests.blocked
+    encoded[_FLAGS + job.size :] = further
+    return encoded
+
+
+@hide_from_autograph
+def sync_step(requests: Any, logs: Dict[str, Any], weight: Any = None) -> Any:
+    """Build the collective, which travels beside the gradients, and return what `read` takes."""
+    values = stacked(logs)
+    values = values if weight is None else tf.math.multiply_no_nan(values, weight)
+    losses = tf.gather(values, tf.constant(losses_among(list(scalars(logs))), tf.int32))
+    is_bad = ~tf.reduce_all(tf.math.is_finite(losses))
+    return sync(requests, tf.cast(is_bad, tf.float32), values)
+
+
+@hide_from_autograph
+def sync(requests: Any, first_bad: Any, values: Any) -> Any:
+    """`first_bad` counts the steps up to the first whose loss is not finite, or is 0."""
+    job = init()
+    payload = tf.concat([requests, tf.one_hot(job.rank, job.size) * first_bad, values], 0)
+    if job.size == 1:
+        return tf.concat([tf.zeros(2), payload], 0)
+    with collectives.own_scope(), tf.device("/cpu:0"):
+        payload = tf.identity(payload)
         with tf.control_dependencies([payload]):
             arrived = tf.timestamp()
         result = collectives.mean(payload, "sync_step")
         with tf.control_dependencies([result]):
-            return tf.concat([[tf.cast(tf.timestamp() - arrived, tf.float32)], result], 0)
+            waited = tf.cast(tf.timestamp() - arrived, tf.float32)
+        return tf.concat([[waited, stopwatch.take()], result], 0)
 
 
 def read(result: Any, names: Sequence[str], further: int = 0) -> StepStatus:
     size = init().size
-    waited, drain, save, *rest = result.numpy().tolist()
-    sums, blame, logs = rest[:further], rest[further : further + size], rest[further + size :]
-    ranks = [rank for rank in range(size) if blame[rank] > 0]
+    waited, exchanged, drain, save, stop, *rest = result.numpy().tolist()
+    blocked, sums, rest = rest[:size], rest[size : size + further], rest[size + further :]
+    bad = {rank: round(steps * size) - 1 for rank, steps in enumerate(rest[:size]) if steps > 0}
     return StepStatus(
-        drain > 0, save > 0, ranks, dict(zip(names, logs)), waited, [each * size for each in sums]
+        drain=drain > 0,
+        save=save > 0,
+        stop=stop > 0,
+        not_finite=bad,
+        logs=dict(zip(names, rest[size:])),
+        blocked=waited + exchanged,  # In one graph, the first is timed only after the second.
+        least_blocked=min(blocked) * size,
+        sums=[each * size for each in sums],
     )
 
 

@@ -5,9 +5,9 @@ from typing import Any, Callable, Dict, List, Optional, Sequence
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.imports import hide_from_autograph
-from hvdlaunch.rank.keras.compat import keras
+from hvdlaunch.rank.keras.compat import keras, wants_xla
 from hvdlaunch.rank.keras.metrics import Merger
-from hvdlaunch.rank.tensorflow import batches, reseeding
+from hvdlaunch.rank.tensorflow import batches, compiling, reseeding
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.shared.seeds import derive
 
@@ -33,10 +33,7 @@ def flat_logs(logs: Any) -> Dict[str, Any]:
 
 
 class Step:
-    """Tracing creates the variables of the model, its optimizer and its metrics, and runs nothing.
-
-    It is never XLA, whatever the model's jit_compile, since Horovod's operations cannot be.
-    """
+    """Tracing creates the variables of the model, optimizer and metrics, and runs nothing."""
 
     def __init__(
         self,
@@ -45,11 +42,14 @@ class Step:
         spec: Any,
         more_specs: Sequence[Any] = (),
         salt: object = None,
+        with_xla: bool = False,
     ) -> None:
         """`step` takes a batch of this `spec`, and then arguments of `more_specs`."""
         self._model, self._step, self._more_specs = model, step, more_specs
+        self._with_xla = with_xla
         self._salt = salt, init().rank, init().attempt
         self.function: Any = step
+        self.traced: Any = None
         self.written: List[Any] = []
         """The variables that it may change."""
         self.merger = Merger(model, None) if model.run_eagerly else self._trace(spec)
@@ -85,12 +85,23 @@ class Step:
             return self._step(*arguments)
 
         self._spec, signature = spec, [spec, *self._more_specs]
-        self.function = tf.function(with_own_seed, input_signature=signature)
-        traced = self.function.get_concrete_function()
-        if init().size > 1 and reseeding.seeds_in(traced) - own_seeds:
-            # It calls a function that was traced earlier, under the seed that all ranks share.
+        # For XLA, the gradients of loops and branches are traced differently.
+        self.function = tf.function(
+            with_own_seed, input_signature=signature, jit_compile=self._with_xla or None
+        )
+        self.traced = traced = self.function.get_concrete_function()
+        # It may call a function that was traced earlier, under the seed that all ranks share.
+        has_shared_seeds = init().size > 1 and reseeding.seeds_in(traced) - own_seeds
+        if has_shared_seeds or self._with_xla:
+            library, name = reseeding.library_of(traced), traced.function_def.signature.name
+            if has_shared_seeds:
+                reseeding.reseed(library, self._salt)
+            if self._with_xla:
+                compiling.compile_between_collectives(library, name)
             self.function = tf.function(
-                _calling(traced, self._salt), input_signature=signature, autograph=False
+                _calling(reseeding.loaded(library, name), traced),
+                input_signature=signature,
+                autograph=False,
             )
         inner = {id(outer): handle for outer, handle in traced.graph.captures}
         self.written = [
@@ -102,19 +113,11 @@ class Step:
         return Merger(self._model, traced.graph)
 
 
-def _calling(traced: Any, salt: object) -> Callable[..., Any]:
-    copy = reseeding.reseeded(traced, salt)
-
+def _calling(copy: Any, traced: Any) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         flat = batches.leaves(tf.nest.flatten(arguments, expand_composites=True))
-        copy.add_to_graph()
-        types = [each.dtype for each in copy.outputs]
-        outputs = tf.raw_ops.StatefulPartitionedCall(
-            args=[*flat, *traced.captured_inputs], Tout=types, f=copy
-        )
-        return tf.nest.pack_sequence_as(
-            traced.structured_outputs, list(outputs), expand_composites=True
-        )
+        outputs = reseeding.call(copy, [*flat, *traced.captured_inputs])
+        return tf.nest.pack_sequence_as(traced.structured_outputs, outputs, expand_composites=True)
 
     return call
 
@@ -142,6 +145,7 @@ def build_by_calling(model: Any, batch: Any) -> None:
 
 
 def test_step(model: Any, spec: Any) -> Step:
-    return Step(
-        model, lambda batch: flat_logs(python_of(model.test_step)(batch)), spec, salt="test"
-    )
+    def step(batch: Any) -> Any:
+        return flat_logs(python_of(model.test_step)(batch))
+
+    return Step(model, step, spec, salt="test", with_xla=wants_xla(model, model.test_step))

@@ -6,6 +6,7 @@ from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tu
 import tensorflow as tf
 
 from hvdlaunch.rank.hook import channel
+from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat, guards, proof, step_sync, unbuilt, variables
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
@@ -14,14 +15,16 @@ from hvdlaunch.rank.keras.gradients import Reducer
 from hvdlaunch.rank.keras.learning_rate import Rate
 from hvdlaunch.rank.keras.resuming import model_state
 from hvdlaunch.rank.tensorflow import collectives
-from hvdlaunch.rank.tensorflow.exchange import Exchange
+from hvdlaunch.rank.tensorflow.compression import exchange_for
 from hvdlaunch.rank.tensorflow.feed import ShardFeed
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.sharding import Shard
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import JobError, NotFinite, ScriptError
 from hvdlaunch.rank.training.loop import Epoch, Loop
-from hvdlaunch.rank.training.step_status import StepStatus
+from hvdlaunch.rank.training.step_status import Requests, StepStatus
+from hvdlaunch.shared import compression
+from hvdlaunch.shared.compression import Compression
 from hvdlaunch.shared.protocol import reports
 
 
@@ -73,6 +76,14 @@ def report_batch(rows: Optional[int], model: Any, has_own_loop: bool = False) ->
     channel.report(reports.Batched(rows if may_change else None))
 
 
+def _compression(own: Optional[str]) -> Compression:
+    """--compression wins over the script's own choice."""
+    found = compression.parse(str(own or "none"))
+    if not found:
+        raise ScriptError(f"unknown compression {own!r}", compression.FIX)
+    return compression.parse(setting("compression", "")) or found
+
+
 class Choices(NamedTuple):
     scaling: Optional[str] = None
     warmup_epochs: float = 0.0
@@ -84,8 +95,7 @@ class Training:
     """What `distribute` returns. Only a custom loop needs it."""
 
     def __init__(self, model: Any, choices: Choices) -> None:
-        if choices.compression not in (None, "fp16"):
-            raise ScriptError(f"unknown compression {choices.compression!r}", 'use "fp16" or None')
+        self.compression = _compression(choices.compression)
         self.model = model
         self.optimizers: List[Any] = []
         self.step = 0
@@ -187,7 +197,7 @@ class Training:
         models = [self.model, *(other.model for other, _ in self._others.values())]
         step_sync.reseed(models, tf.cast(batch, tf.int64))
 
-    def sync_step(self, requests: Any, loss: Any, next_batch: Any) -> StepStatus:
+    def sync_step(self, requests: Requests, loss: Any, next_batch: Any) -> StepStatus:
         """Run the step's collective for a loop of the script's own."""
 
         def sync(requests: Any, loss: Any, next_batch: Any) -> Any:
@@ -196,7 +206,8 @@ class Training:
 
         self._sync = self._sync or tf.function(sync, autograph=False)
         total = tf.reduce_sum(tf.cast(loss, tf.float32))
-        result = self._sync(tf.constant(requests), total, tf.constant(next_batch, tf.int64))
+        encoded = tf.constant(step_sync.encode(requests))
+        result = self._sync(encoded, total, tf.constant(next_batch, tf.int64))
         return step_sync.read(result, ["loss"])
 
     def on_any_rank(self, condition: bool) -> bool:
@@ -225,7 +236,9 @@ class Training:
             self.group = own or accumulate
             if not rate_of(optimizer):
                 self._hook(optimizer, accumulate)
-        channel.report(reports.Applied(options=["lr", "accumulate", "warmup_epochs"]))
+        channel.report(
+            reports.Applied(options=["lr", "accumulate", "warmup_epochs", "compression"])
+        )
         self.synchronise()
 
     def _hook(self, optimizer: Any, accumulate: int) -> None:
@@ -262,7 +275,7 @@ class Training:
         Reducer(
             optimizer,
             accumulate,
-            Exchange(choices.compression == "fp16"),
+            exchange_for(self.compression, compat.scale_of_gradients(optimizer)),
             before_first,
             rate.advance,
         ).install()
@@ -318,7 +331,7 @@ class Training:
 
     def restore_own(self, snapshot: Snapshot, prefix: str, path: Optional[str]) -> None:
         """This takes its arrays out of the snapshot, so that they are not kept for the run."""
-        names = "model", "optimizer", "ranks"
+        names = "model", "optimizer", "ranks", "low rank"
         own = Snapshot(snapshot.state, {n: snapshot.arrays.pop(prefix + n, []) for n in names})
         self.step = own.state["step"]
         is_short = len(variables.weights(self.model)) < len(own.arrays["model"])

@@ -23,10 +23,19 @@ def _length(tensor: Any) -> Optional[int]:
     return shape[0] if shape is not None and shape.rank else None
 
 
-def rows_in(batch: Any) -> int:
+def counted(batch: Any) -> Any:
     """Count the targets if there are any, because the inputs of a graph model are its nodes."""
     has_targets = isinstance(batch, tuple) and len(batch) > 1 and leaves(batch[1])
-    return _length(leaves(batch[1] if has_targets else batch)[0]) or 1
+    return leaves(batch[1] if has_targets else batch)[0]
+
+
+def rows_in(batch: Any) -> int:
+    return _length(counted(batch)) or 1
+
+
+def bytes_in(batch: Any) -> int:
+    tensors = filter(tf.is_tensor, tf.nest.flatten(batch, expand_composites=True))
+    return sum(each.shape.num_elements() * (each.dtype.size or 64) for each in tensors)
 
 
 def can_be_cut(batch: Any) -> bool:

@@ -15,6 +15,7 @@ from hvdlaunch.rank.training.arrays import pack, unpack
 from hvdlaunch.rank.training.errors import JobError
 
 ALL = hvd.global_process_set
+OWN_SCOPE = "hvdlaunch/"
 _CHUNK_BYTES = 64 << 20
 
 
@@ -24,47 +25,52 @@ def size_of(among: Any) -> int:
 
 
 @contextlib.contextmanager
-def _own_scope() -> Iterator[None]:
-    """Horovod pairs operations by name, so ours must not depend on the graph around them."""
+def own_scope() -> Iterator[None]:
+    """Horovod pairs operations by name, so ours must not depend on the graph around them.
+
+    What is traced in it is also left out of XLA.
+    """
     if tf.executing_eagerly():
         yield
     else:
-        with tf.compat.v1.get_default_graph().name_scope("hvdlaunch/"):
+        with tf.compat.v1.get_default_graph().name_scope(OWN_SCOPE):
             yield
 
 
-def means(tensors: Sequence[Any], name: str, half: bool = False, among: Any = ALL) -> List[Any]:
-    """Average tensors of one type over the ranks. With `half` they travel as float16."""
-    size, dtype = size_of(among), tensors[0].dtype
-    if size == 1:
-        return list(tensors)
-    sent = tf.float16 if half else tf.float32 if dtype == tf.bfloat16 else dtype
-    # Horovod's factor is a float32 that would be applied in the type that was sent.
-    fused = sent == tf.float32
+def sums(tensors: Sequence[Any], name: str, among: Any = ALL, factor: float = 1.0) -> List[Any]:
+    """Add up tensors of one type over the ranks."""
     options = {
         "name": name,
         "op": hvd.Sum,
-        "postscale_factor": 1 / size if fused else 1.0,
+        "postscale_factor": factor,
         "ignore_name_scope": True,
         "process_set": among,
     }
-    with _own_scope():
-        cast = [tf.cast(tensor, sent) for tensor in tensors]
-        if len(cast) == 1:
-            totals = [mpi_ops._allreduce(cast[0], **options)]
-        else:
-            totals = mpi_ops._grouped_allreduce(cast, **options)
-    return [tf.cast(total, dtype) if fused else tf.cast(total, dtype) / size for total in totals]
+    with own_scope():
+        if len(tensors) == 1:
+            return [mpi_ops._allreduce(tensors[0], **options)]
+        return list(mpi_ops._grouped_allreduce(list(tensors), **options))
+
+
+def means(tensors: Sequence[Any], name: str, among: Any = ALL) -> List[Any]:
+    size, dtype = size_of(among), tensors[0].dtype
+    if size == 1:
+        return list(tensors)
+    if dtype not in (tf.float32, tf.bfloat16):
+        # Horovod's factor is a float32 that would be applied in the type that was sent.
+        return [total / size for total in sums(tensors, name, among)]
+    sent = [tf.cast(tensor, tf.float32) for tensor in tensors]
+    return [tf.cast(mean, dtype) for mean in sums(sent, name, among, 1 / size)]
 
 
 def mean(tensor: Any, name: str, among: Any = ALL) -> Any:
-    return means([tensor], name, among=among)[0]
+    return means([tensor], name, among)[0]
 
 
 def concatenated(tensor: Any, name: str, among: Any = ALL) -> Any:
     if size_of(among) == 1:
         return tensor
-    with _own_scope():
+    with own_scope():
         return hvd.allgather(tensor, name=name, ignore_name_scope=True, process_set=among)
 
 

@@ -14,9 +14,8 @@ _GROUP_VALUES = 1 << 18
 class Exchange:
     dense_device = sparse_device = ""
 
-    def __init__(self, half: bool = False, among: Any = collectives.ALL) -> None:
+    def __init__(self, among: Any = collectives.ALL) -> None:
         self.among = among
-        self._half = half
 
     @property
     def size(self) -> int:
@@ -28,13 +27,15 @@ class Exchange:
         with tf.device(self.dense_device):
             for places in _groups(gradients, weights):
                 group = [gradients[place] for place in places]
-                means = collectives.means(group, f"{name}{places[0]}", self._half, self.among)
-                reduced.update(zip(places, means))
+                reduced.update(zip(places, self._means(group, f"{name}{places[0]}")))
         with tf.device(self.sparse_device):
             return [
                 reduced[place] if place in reduced else self._sparse(each, f"{name}{place}")
                 for place, each in enumerate(gradients)
             ]
+
+    def _means(self, group: List[Any], name: str) -> List[Any]:
+        return collectives.means(group, name, self.among)
 
     def _sparse(self, gradient: Any, name: str) -> Any:
         values = collectives.concatenated(gradient.values, name + "_values", self.among)

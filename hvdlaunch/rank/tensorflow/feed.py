@@ -9,6 +9,7 @@ from hvdlaunch.rank.tensorflow.sharding import Shard
 from hvdlaunch.rank.tensorflow.sources import Arrays
 from hvdlaunch.rank.training import data_changes
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
+from hvdlaunch.rank.training.loop import Execution
 
 
 class ShardFeed:
@@ -20,6 +21,7 @@ class ShardFeed:
         self.position = {"epoch": 0, "pass": shard.passes, "rows": 0}
         self.steps: Optional[int] = shard.steps(group, 0, limit)
         self.examples_per_step = shard.batch_size and shard.batch_size * init().size
+        self.per_execution = 1
         self._own_rows: Optional[OwnRows] = None
         if shard.is_own_part and isinstance(shard.source, Arrays) and shard.source.can_be_hashed:
             self._own_rows = OwnRows(shard.source)
@@ -76,15 +78,22 @@ class ShardFeed:
     def steps_done(self) -> int:
         return max(bool(self.position["rows"]), (self.steps or 0) - self._steps_left())
 
-    def batches(self) -> Iterator[Tuple[Any, bool]]:
-        number = self.position["pass"]
+    def executions(self) -> Iterator[Execution]:
+        """Their work is a batch, or a `Run` if `per_execution` is above 1."""
+        number, group = self.position["pass"], self._group
         self._shard.passes = number + 1
         shard, rows, limit = self._reading()
-        batches = shard.batches(number, self._group, rows, limit) if self._steps_left() else ()
-        return ((batch, step % self._group == 0) for step, batch in enumerate(batches, 1))
+        if not self._steps_left():
+            return
+        if self.per_execution == 1:
+            for step, batch in enumerate(shard.batches(number, group, rows, limit), 1):
+                yield Execution(batch, 1, int(step % group == 0))
+        else:
+            for run in shard.in_runs(self.per_execution, number, group, rows, limit):
+                yield Execution(run, len(run.rows), len(run.rows) // group)
 
-    def count_update(self) -> None:
-        self.position["rows"] += (self.batch_size or 1) * self._group * init().size
+    def count_updates(self, count: int) -> None:
+        self.position["rows"] += count * (self.batch_size or 1) * self._group * init().size
 
     def next_epoch(self) -> None:
         self._shard.passes = self.position["pass"] + 1

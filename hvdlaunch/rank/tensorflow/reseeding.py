@@ -4,14 +4,15 @@ Under a global seed, an operation such as tf.random.normal gets its seeds when i
 then draws the same on every rank, and again in every new iterator over a dataset.
 """
 
-from typing import Any, Iterator, Set
+from typing import Any, Iterator, List, Sequence, Set
 
+import tensorflow as tf
 from tensorflow.python.saved_model.function_deserialization import load_function_def_library
 
 from hvdlaunch.shared.seeds import derive
 
 
-def _library_of(function: Any) -> Any:
+def library_of(function: Any) -> Any:
     """Return a copy of the function's definition, with those of all that it calls."""
     library = function.graph.as_graph_def().library
     library.function.add().CopyFrom(function.function_def)
@@ -27,12 +28,12 @@ def _is_seeded(node: Any) -> bool:
 
 
 def operations_in(function: Any) -> Set[str]:
-    return {node.op for node in _nodes(_library_of(function))}
+    return {node.op for node in _nodes(library_of(function))}
 
 
 def seeds_in(function: Any) -> Set[int]:
     """Return the global seeds under which its random operations were traced."""
-    return {node.attr["seed"].i for node in _nodes(_library_of(function)) if _is_seeded(node)}
+    return {node.attr["seed"].i for node in _nodes(library_of(function)) if _is_seeded(node)}
 
 
 def reseeded(function: Any, salt: object) -> Any:
@@ -40,8 +41,25 @@ def reseeded(function: Any, salt: object) -> Any:
 
     Operations that had equal seeds still have, as when an image and its mask are flipped alike.
     """
-    library = _library_of(function)
+    library = library_of(function)
+    reseed(library, salt)
+    return loaded(library, function.function_def.signature.name)
+
+
+def reseed(library: Any, salt: object) -> None:
     for node in filter(_is_seeded, _nodes(library)):
         node.attr["seed"].i = derive(node.attr["seed"].i, salt)
-    copies = load_function_def_library(library, load_shared_name_suffix="")
-    return copies[function.function_def.signature.name]
+
+
+def loaded(library: Any, name: str) -> Any:
+    for node in _nodes(library):  # No gradient is taken of a copy, and loading would warn of these.
+        node.attr.pop("_gradient_op_type", None)
+    return load_function_def_library(library, load_shared_name_suffix="")[name]
+
+
+def call(copy: Any, arguments: Sequence[Any]) -> List[Any]:
+    """Call such a copy in the graph that is being traced."""
+    copy.add_to_graph()
+    types = [each.dtype for each in copy.outputs]
+    outputs = tf.raw_ops.StatefulPartitionedCall(args=arguments, Tout=types, f=copy)
+    return list(outputs) if types else []

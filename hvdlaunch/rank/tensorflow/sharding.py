@@ -13,9 +13,10 @@ import tensorflow as tf
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.hook.printing import say, warn
 from hvdlaunch.rank.hook.state import state
-from hvdlaunch.rank.tensorflow import collectives, skipping, sources
+from hvdlaunch.rank.tensorflow import collectives, runs, skipping, sources
 from hvdlaunch.rank.tensorflow.job import batch_share, init
 from hvdlaunch.rank.tensorflow.loaders import SAMPLED_ROWS, Loader
+from hvdlaunch.rank.tensorflow.runs import Run
 from hvdlaunch.rank.tensorflow.sources import Turn
 from hvdlaunch.rank.training.errors import JobError, ScriptError
 from hvdlaunch.shared.manifests.rows import Manifest
@@ -107,10 +108,31 @@ class Shard:
         steps = self.steps(group, done, limit)
         if self._source.rows is not None:
             return _iterate(self._training_set(number, group, done, steps))
-        if self._endless is None:  # An endless stream goes on where the last epoch left it.
+        return itertools.islice(self._endless_from(number, group, done, limit), steps)
+
+    def sample(self) -> Any:
+        """Return a batch, and leave the place in an endless stream as it is."""
+        return next(iter(self._training_set(0, 1, 0, 1)))
+
+    def in_runs(
+        self, most: int, number: int, group: int, done: int, limit: Optional[int]
+    ) -> Iterator[Run]:
+        """Yield the same as `batches`, in runs of up to `most`."""
+        steps = self.steps(group, done, limit)
+        if self._source.rows is None:
+            iterator = self._endless_from(number, group, done, limit)
+        else:  # Only an iterator that has ended completes a cache, so one more is asked for.
+            iterator, steps = iter(self._training_set(number, group, done, steps)), steps + 1
+        found = (runs.of_iterator(iterator, min(most, left)) for left in range(steps, 0, -most))
+        return (run for run in found if run.rows)
+
+    def _endless_from(self, number: int, group: int, done: int, limit: Optional[int]) -> Any:
+        """An endless stream goes on where the last epoch left it."""
+        if self._endless is None:
+            steps = self.steps(group, done, limit)
             done += number * self.steps(group, 0, limit) * (self.batch_size or 1) * init().size
             self._endless = iter(self._training_set(number, group, done, steps))
-        return itertools.islice(self._endless, steps)
+        return self._endless
 
     @property
     def source(self) -> Source:

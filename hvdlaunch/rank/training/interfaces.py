@@ -1,11 +1,12 @@
 """What the loop needs from the model, the data and the checkpoints. Only mypy imports this."""
 
-from typing import Any, Dict, Iterator, Optional, Protocol, Tuple
+from typing import Any, Dict, Iterator, Optional, Protocol
 
 from hvdlaunch.rank.training.cadence import Cadence
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import NotFinite
-from hvdlaunch.rank.training.step_status import StepStatus
+from hvdlaunch.rank.training.loop import Execution
+from hvdlaunch.rank.training.step_status import Requests, StepStatus
 
 
 class Trainee(Protocol):
@@ -24,7 +25,7 @@ class Trainee(Protocol):
 
     def reseed(self, batch: int) -> None: ...
 
-    def sync_step(self, requests: Any, loss: Any, next_batch: Any) -> StepStatus: ...
+    def sync_step(self, requests: Requests, loss: Any, next_batch: Any) -> StepStatus: ...
 
     def on_any_rank(self, condition: bool) -> bool: ...
 
@@ -43,6 +44,8 @@ class Feed(Protocol):
     position: Dict[str, int]
     """The `epoch`, and whatever else the feed needs to go on. Checkpoints store it."""
     examples_per_step: Optional[int]
+    per_execution: int
+    """The steps of a full execution."""
 
     @property
     def steps(self) -> Optional[int]:
@@ -61,10 +64,10 @@ class Feed(Protocol):
     def steps_done(self) -> int:
         """Count the steps of this epoch that came before a resume."""
 
-    def batches(self) -> Iterator[Tuple[Any, bool]]:
-        """Yield the rest of this epoch's batches, each with whether it completes an update."""
+    def executions(self) -> Iterator[Execution]:
+        """Yield what is left of this epoch."""
 
-    def count_update(self) -> None: ...
+    def count_updates(self, count: int) -> None: ...
 
     def next_epoch(self) -> None: ...
 

@@ -5,9 +5,7 @@ At each boundary between updates it checks the guards, saves what is due, and dr
 
 import copy
 import time
-from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Optional
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, NamedTuple, Optional
 
 from hvdlaunch.errors import EXIT_DRAINED
 from hvdlaunch.rank.hook import channel
@@ -17,7 +15,7 @@ from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import NotFinite
 from hvdlaunch.rank.training.progress import Progress
-from hvdlaunch.rank.training.step_status import StepStatus
+from hvdlaunch.rank.training.step_status import Requests, StepStatus
 from hvdlaunch.rank.training.stop_signals import StopSignals
 from hvdlaunch.shared.protocol import reports
 
@@ -27,6 +25,15 @@ if TYPE_CHECKING:
 CHECKSUM_EVERY = 100
 _FIRST_CHECKSUM = 10
 _WORTH_A_WAIT = 5  # A loop is saved at its end if it took this many times as long as a save.
+
+
+class Execution(NamedTuple):
+    """Steps that run without a return to the loop."""
+
+    work: Any
+    steps: int
+    updates: int
+    """How many updates they complete."""
 
 
 class Epoch:
@@ -129,20 +136,20 @@ class Loop:
         if checkpoint and checkpoint.last and not (has_trained or checkpoint.superseded):
             say("that fit had finished, so it is not trained again; --fresh starts anew")
 
-    def requests(self) -> Any:
-        """Return this rank's [drain, save], for the step's collective."""
+    def requests(self, stop: bool = False) -> Requests:
         is_due = self._checkpoint and state.job.is_chief and self._checkpoint.overdue
-        return np.array([self._wants_drain(), bool(is_due)], np.float32)
+        return Requests(self._wants_drain(), bool(is_due), bool(stop), self._progress.blocked)
 
     def check(self, status: StepStatus) -> None:
         self.status = status
+        self.stopped |= status.stop
         if status.not_finite:
-            ranks = status.not_finite
+            good = min(status.not_finite.values())
+            ranks = [rank for rank, steps in status.not_finite.items() if steps == good]
             where = "rank " + ", ".join(map(str, ranks[:8]))
             where = "every rank" if 1 < len(ranks) == state.job.size else where
-            raise self._not_finite(
-                f"the loss is NaN or infinite on {where}", self._trainee.step + 1
-            )
+            step = self._trainee.step + good // self._trainee.group + 1
+            raise self._not_finite(f"the loss is NaN or infinite on {where}", step)
 
     def end_batches(self, may_take_long: bool = True) -> None:
         """Save if what follows the epoch's batches, such as validation, could outlast a drain."""
@@ -157,35 +164,44 @@ class Loop:
         return bool(self._checkpoint) and self._signals.requested
 
     def _steps(self, left: Optional[int]) -> Iterator[Any]:
-        trainee = self._trainee
-        every = self._checkpoint.every if self._checkpoint else None
-        for number, (batch, ends_update) in enumerate(self._feed.batches(), 1):
-            self.loss, self.status = 0.0, None
-            yield batch
+        trainee, asked = self._trainee, time.monotonic()
+        for work, steps, updates in self._feed.executions():
+            self.loss, self.status, loaded = 0.0, None, time.monotonic()
+            yield work
             status = self.status
             if status is None:
                 status = trainee.sync_step(self.requests(), self.loss, self.batch + 1)
                 self.check(status)
-            self.batch += 1
-            self._progress.batch_done(
-                trainee.step, left and left - number, status.logs.get("loss"), status.waited
-            )
-            if ends_update:
-                trainee.step += 1
-                self._feed.count_update()
-                self._owes_a_save |= status.save or bool(every and trainee.step % every == 0)
-                self._must_drain = status.drain
-                periodic = trainee.step % CHECKSUM_EVERY == 0 or trainee.step == _FIRST_CHECKSUM
-                if periodic:
-                    trainee.average_statistics()
-                    self._check_weights()
-                if not (self._feed.is_at_end or self.stopped):  # Else the epoch's end sees to it.
-                    self._boundary(self._owes_a_save, status.drain)
+            self.batch, left = self.batch + steps, left and left - steps
+            self._progress.add(steps, loaded - asked, time.monotonic() - asked, status)
+            self._progress.report(trainee.step, left, status.logs.get("loss"))
+            if updates:
+                self._count(updates, status)
             if self.stopped:
                 break
+            asked = time.monotonic()
         trainee.average_statistics()
         if not self.is_in_fit:
             self.end_batches()
+
+    def _count(self, updates: int, status: StepStatus) -> None:
+        trainee, feed, before = self._trainee, self._feed, self._trainee.step
+        trainee.step += updates
+        feed.count_updates(updates)
+
+        def has_passed(period: Optional[int]) -> bool:
+            return bool(period and trainee.step // period > before // period)
+
+        self._owes_a_save |= status.save or has_passed(
+            self._checkpoint.every if self._checkpoint else None
+        )
+        self._must_drain = status.drain
+        period = CHECKSUM_EVERY * max(1, feed.per_execution // trainee.group)
+        if has_passed(period) or before < _FIRST_CHECKSUM <= trainee.step:
+            trainee.average_statistics()
+            self._check_weights()
+        if not (feed.is_at_end or self.stopped):  # Else the epoch's end sees to it.
+            self._boundary(self._owes_a_save, status.drain)
 
     def _end_epoch(self, is_last: bool) -> None:
         checkpoint = self._checkpoint

@@ -31,11 +31,21 @@ class Import(Record):
     members: Sequence[str]
 
 
+class Assignment(Record):
+    """The script sets this variable ahead of the import at place `before`."""
+
+    before: int
+    name: str
+    value: str
+    replaces: bool
+
+
 class LoadLibraries(Message):
     """Tells the preloader what to import. It answers with `Loaded`."""
 
     target: Sequence[str]
     imports: Sequence[Import]
+    assignments: Sequence[Assignment]
     gpu: Optional[str]
 
 

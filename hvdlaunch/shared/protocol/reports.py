@@ -44,10 +44,14 @@ class Training(Report):
 class Step(Report):
     step: int
     waiting: float
-    """The share of its time that the rank spent waiting for the others."""
+    """The share of its time that the rank spent waiting for the slowest one."""
     loss: Optional[float] = None
     examples_per_second: Optional[float] = None
     seconds_left: Optional[float] = None
+    loading: float = 0.0
+    exchanging: float = 0.0
+    seconds: float = 0.0
+    """The time in steps that these shares are of."""
 
 
 class Checkpointing(Report):

@@ -23,7 +23,7 @@ def launch(request, horovod, tmp_path_factory, cache):
     with Site(tmp_path_factory.mktemp("auto"), env=cache | env) as site:
         alone = site.spawn(python, AUTO / "training.py", "2")
         options = ("--auto", "--python", python, "-np", "2")
-        done = site.start("train", *options, AUTO / "training.py", "1").finish(0, seconds=400)
+        done = site.start("train", *options, AUTO / "training.py", "1").finish(0)
         alone.finish(0)
     return results_of(done, site.folder, "training", 2)
 

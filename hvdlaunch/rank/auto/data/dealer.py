@@ -9,8 +9,9 @@ this update's collective. So the ranks learn where the data ends without countin
 """
 
 import collections
+import functools
 import itertools
-from typing import Any, Deque, Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Deque, Dict, Iterator, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -18,10 +19,12 @@ from hvdlaunch.rank.auto.data.sources import Arrays, Source, Span
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.tensorflow import batches, collectives
 from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.runs import Run
 from hvdlaunch.rank.tensorflow.sources import Turn
 from hvdlaunch.rank.training import data_changes
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import JobError
+from hvdlaunch.rank.training.loop import Execution
 
 
 class Piece(NamedTuple):
@@ -34,13 +37,39 @@ class Piece(NamedTuple):
 
 
 class Work(NamedTuple):
-    piece: Piece
+    """One execution on this rank."""
+
+    run: Run
+    """It may be shorter than the execution, and a batch in it may be None."""
     batches: int
-    """How many of the script's batches this step stands for, on all ranks together."""
+    """How many of the script's batches the execution stands for, on all ranks together."""
     controls: Any
-    """The values for `updates.controls`."""
+    """For each step, the values for `updates.controls`."""
     upcoming: Any
-    """The rows and batches of this rank's next update. Their sums must go to `Dealer.totals`."""
+    """The rows and batches of this rank's next hand. Their sums must go to `Dealer.totals`."""
+    updates: int
+
+
+class _Hand(NamedTuple):
+    """What a rank loads at a time: its batches for an update, or for an execution of several."""
+
+    run: Run = Run()
+    begun: Sequence[int] = ()
+
+
+@functools.lru_cache(maxsize=16)
+def _controls(
+    own: Tuple[int, ...], rows: Tuple[int, ...], begun: Tuple[int, ...], group: int
+) -> Any:
+    """`own` are this rank's rows in each step. `rows` and `begun` are those of all ranks."""
+    size, table = init().size, []
+    for step, total in enumerate(itertools.takewhile(bool, rows)):
+        update, share = step // group, own[step] * size if step < len(own) else 0
+        part = slice(update * group, (update + 1) * group)
+        steps = np.count_nonzero(rows[part])
+        weights = share * group / sum(rows[part]), share / total
+        table.append([*weights, step % group == steps - 1, sum(begun[part]), group / steps, update])
+    return np.array(table, np.float32)
 
 
 class Cut(NamedTuple):
@@ -65,13 +94,16 @@ class Dealer:
         group: int,
         limit: Optional[int],
         seed: int,
+        per_execution: int,
     ) -> None:
         job = init()
+        self.per_execution, self.hand_size = per_execution, max(group, per_execution)
         self._source, self._cut, self._group, self._limit = source, cut, group, limit
         self._turn = Turn(0, 1) if is_own_part else Turn(job.rank, job.size)
         self.position = {"epoch": 0, "pass": state.auto.passes, "seed": seed}
         self.position.update(batches=0, done=0, unread=0)
         """`batches` have begun in the pass, and `done` in the epoch. The last has `unread` rows."""
+        self.position["parts"] = 1 if cut else source.parts
         self.totals: Any = None
         self.is_exhausted = self.has_short_batches = False
         self._in_update, self._own_rows_in_update = (0, 0), 0
@@ -105,7 +137,7 @@ class Dealer:
 
     @property
     def is_at_end(self) -> bool:
-        return not self.totals.any()
+        return not any(self.totals)
 
     def describe(self) -> Dict[str, Any]:
         """Return what the data was like before any epoch changed it, as the first rank has it."""
@@ -172,54 +204,50 @@ class Dealer:
     def steps_done(self) -> int:
         return int(np.ceil(self.position["done"] / self.batches_per_step))
 
-    def batches(self) -> Iterator[Tuple[Work, bool]]:
-        pieces = self._pieces()
+    def executions(self) -> Iterator[Execution]:
+        hands = self._hands()
         try:
-            own = self._begin(pieces)
-            if not self.totals.any() and self.position["batches"] and not self.position["done"]:
+            own = self._begin(hands)
+            if self.is_at_end and self.position["batches"] and not self.position["done"]:
                 self._next_pass()  # The last epoch ended just where the data does.
-                pieces = self._pieces()
-                own = self._begin(pieces)
-            self.is_exhausted = not (self.totals.any() or self.position["done"])
-            while self.totals.any():
-                upcoming = list(itertools.islice(pieces, self._group))
-                yield from self._update(own, self._sizes_of(upcoming))
+                hands = self._hands()
+                own = self._begin(hands)
+            self.is_exhausted = self.is_at_end and not self.position["done"]
+            while not self.is_at_end:
+                upcoming = next(hands, _Hand())
+                yield from self._play(own.run, self._sizes_of(upcoming))
                 own = upcoming
         finally:
-            pieces.close()
+            hands.close()
 
-    def _begin(self, pieces: Iterator[Piece]) -> List[Piece]:
-        own = list(itertools.islice(pieces, self._group))
-        self.totals = collectives.gather_arrays([self._sizes_of(own)])[0].sum(axis=0)
+    def _begin(self, hands: Iterator[_Hand]) -> _Hand:
+        own = next(hands, _Hand())
+        self.totals = collectives.gather_arrays([self._sizes_of(own)])[0].sum(axis=0).tolist()
         return own
 
-    def _sizes_of(self, pieces: List[Piece]) -> Any:
-        sizes = np.zeros((2, self._group), np.float32)
-        for step, piece in enumerate(pieces):
-            sizes[:, step] = piece.rows, piece.batches
-        return sizes.ravel()
+    def _sizes_of(self, hand: _Hand) -> Any:
+        nothing = [0] * (self.hand_size - len(hand.begun))
+        return np.array([*hand.run.rows, *nothing, *hand.begun, *nothing], np.float32)
 
-    def _update(self, own: List[Piece], upcoming: Any) -> Iterator[Tuple[Work, bool]]:
-        size = init().size
-        rows, begun = np.round(self.totals).astype(int).reshape(2, -1)
-        begun = -(-begun * self._turn.of // size)  # Ranks with parts of their own count abreast.
-        steps = np.count_nonzero(rows)
-        self.has_short_batches |= bool(self._cut or (rows % self.script_batch).any())
-        self._in_update = int(rows.sum()), int(begun.sum())
-        self._own_rows_in_update = sum(piece.rows for piece in own)
+    def _play(self, own: Run, upcoming: Any) -> Iterator[Execution]:
+        size, totals = init().size, tuple(map(round, self.totals))
+        rows, begun = totals[: self.hand_size], totals[self.hand_size :]
+        # Ranks with parts of their own count abreast.
+        begun = tuple(-(-each * self._turn.of // size) for each in begun)
+        self.has_short_batches |= bool(self._cut) or any(n % self.script_batch for n in rows)
+        self._in_update, self._own_rows_in_update = (sum(rows), sum(begun)), sum(own.rows)
+        controls = _controls(tuple(own.rows), rows, begun, self._group)
+        steps = len(controls)
+        if self.per_execution > 1:
+            updates = -(-steps // self._group)
+            yield Execution(Work(own, sum(begun), controls, upcoming, updates), steps, updates)
+            return
         for step in range(steps):
-            piece, ends = own[step] if step < len(own) else Piece(), step == steps - 1
-            share = piece.rows * size * self._group / rows.sum()
-            controls = [
-                share,
-                piece.rows * size / rows[step],
-                ends,
-                begun.sum(),
-                self._group / steps,
-            ]
-            yield Work(piece, int(begun[step]), np.array(controls, np.float32), upcoming), ends
+            part, ends = slice(step, step + 1), int(step == steps - 1)
+            run = Run(own.rows[part], own.batches[part])
+            yield Execution(Work(run, begun[step], controls[part], upcoming, ends), 1, ends)
 
-    def count_update(self) -> None:
+    def count_updates(self, count: int) -> None:
         rows, begun = self._in_update
         self.position["batches"] += begun
         self.position["done"] += begun
@@ -245,16 +273,25 @@ class Dealer:
         self._taken, self._is_resized = 0, False
         state.auto.passes = self.position["pass"] + 1
 
-    def _pieces(self) -> Any:
-        position = self.position
+    def _hands(self) -> Any:
+        position, size = self.position, self.hand_size
         stop = self._limit and position["batches"] + self._limit - position["done"]
-        span = Span(position["seed"], position["pass"], position["batches"], stop, self._turn)
+        parts = position.get("parts", 1)
+        span = Span(
+            position["seed"], position["pass"], position["batches"], stop, self._turn, parts
+        )
         if not self._cut:
-            return (Piece(each, batches.rows_in(each), 1) for each in self._source.read(span))
+            for run in self._source.in_runs(span, size, self.per_execution > 1):
+                yield _Hand(run, [1] * len(run.rows))
+            return
         whole = span._replace(start=span.start - bool(position["unread"]), turn=Turn(0, 1))
         cutter = self._split if self._cut.split else self._regrouped
-        pieces = cutter(self._source.read(whole))
-        return (each for each in itertools.islice(pieces, self._turn.own, None, self._turn.of))
+        pieces = itertools.islice(
+            cutter(self._source.read(whole)), self._turn.own, None, self._turn.of
+        )
+        for listed in iter(lambda: list(itertools.islice(pieces, size)), []):
+            data, rows, begun = zip(*listed)
+            yield _Hand(Run(rows, data), begun)
 
     def _split(self, found: Iterator[Any]) -> Iterator[Piece]:
         for batch in found:

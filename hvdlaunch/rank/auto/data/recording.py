@@ -74,9 +74,9 @@ def _renew_each_iteration(module: Any) -> None:
     @functools.wraps(original)
     def iterate(dataset: Any) -> Any:
         if compat.is_eager() and world.is_seeded_by_the_run():
-            from hvdlaunch.rank.auto.data import pipeline
+            from hvdlaunch.rank.auto.data import stages
 
-            dataset = pipeline.with_new_draws(dataset)
+            dataset = stages.with_new_draws(dataset)
         return original(dataset)
 
     module.DatasetV2.__iter__ = hide_from_autograph(iterate)

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import random
-from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,10 +12,11 @@ from hvdlaunch.rank.auto import compat, randomness, world
 from hvdlaunch.rank.auto.data.pipeline import Pipeline
 from hvdlaunch.rank.hook.printing import say_once, warn_once
 from hvdlaunch.rank.keras.compat import KERAS_3
-from hvdlaunch.rank.tensorflow import batches, collectives, sources
+from hvdlaunch.rank.tensorflow import batches, collectives, runs, sources
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.loaders import as_tensors
 from hvdlaunch.rank.tensorflow.own_rows import OwnRows
+from hvdlaunch.rank.tensorflow.runs import Run
 from hvdlaunch.rank.tensorflow.sharding import Shard, is_launchers_shard
 from hvdlaunch.rank.tensorflow.sources import Turn
 from hvdlaunch.rank.training.errors import JobError
@@ -29,6 +30,8 @@ class Span(NamedTuple):
     start: int
     stop: Optional[int]
     turn: Turn
+    parts: int = 1
+    """The number of parts into which a cache is divided. It stays when the job is resized."""
 
     def places(self, length: Optional[int]) -> Iterator[int]:
         ends = [each for each in (self.stop, length) if each is not None]
@@ -54,6 +57,9 @@ class Source:
     needs_shared_randomness = False
     may_be_own_part = False
     why_all_is_loaded: Optional[str] = None
+    loads = False
+    """Whether making a batch is work, as it is not for arrays."""
+    parts = 1
     has_state = False
     """It is an object of the script's that reading changes. See `journal`."""
 
@@ -88,6 +94,11 @@ class Source:
     def read(self, span: Span) -> Iterator[Any]:
         raise NotImplementedError
 
+    def in_runs(self, span: Span, most: int, for_a_graph: bool) -> Iterator[Run]:
+        """Yield the same as `read`, in runs of `most`. A graph is to go through each of them."""
+        found = self.read(span)
+        return _until_empty(lambda: runs.of_batches(found, most))
+
     def count(self) -> Optional[int]:
         return self.length
 
@@ -109,6 +120,10 @@ class Source:
 
     def close(self) -> None:
         pass
+
+
+def _until_empty(take: Callable[[], Run]) -> Iterator[Run]:
+    return itertools.takewhile(lambda run: run.rows, (take() for _ in itertools.count()))
 
 
 def spec_of(sample: Any) -> Any:
@@ -156,11 +171,22 @@ class Arrays(Source):
         self._rest = number, start, left[init().rank]
 
     def read(self, span: Span) -> Iterator[Any]:
+        return map(self._arrays.look_up, self._indices(span))
+
+    def in_runs(self, span: Span, most: int, for_a_graph: bool) -> Iterator[Run]:
+        if not (for_a_graph and runs.can_be_listed(self.spec)):
+            yield from super().in_runs(span, most, False)
+            return
+        indices = self._indices(span)
+        for listed in iter(lambda: list(itertools.islice(indices, most)), []):
+            yield runs.of_rows(self._arrays.look_up(np.concatenate(listed)), list(map(len, listed)))
+
+    def _indices(self, span: Span) -> Iterator[Any]:
         if self._rest and self._rest[0] == span.number:
             _, first, order = self._rest
             for place in span.places(first + -(-len(order) // self._size)):
                 start = (place - first) * self._size
-                yield self._arrays.look_up(order[start : start + self._size])
+                yield order[start : start + self._size]
             return
         for later, places in itertools.groupby(
             span.places(self.length), lambda n: n // self._batches
@@ -171,7 +197,7 @@ class Arrays(Source):
             )
             for place in places:
                 start = place % self._batches * self._size
-                yield self._arrays.look_up(order[start : start + self._size])
+                yield order[start : start + self._size]
 
 
 def _has_tables(data: Any) -> bool:
@@ -192,41 +218,20 @@ def _as_keras_takes_it(column: Any) -> Any:
     return array[:, None] if array.ndim == 1 else array
 
 
-class _Stream(Source):
+class Dataset(Source):
     """It can only be read in order, so its iterator lasts from one epoch to the next."""
 
     _iterator: Any = None
     _until: Any = None
     """The pass and the batch at which the last read ended."""
 
-    def _open(self, span: Span) -> Iterator[Any]:
-        raise NotImplementedError
-
-    def read(self, span: Span) -> Iterator[Any]:
-        if self._iterator is None or self._until != (span.number, span.start):
-            # A batch goes to the same rank wherever the reading began, as after a resume.
-            turn = Turn((span.turn.own - span.start) % span.turn.of, span.turn.of)
-            self._iterator, self._next = self._open(span._replace(turn=turn)), span.start + turn.own
-        self._until = span.number, span.stop
-        while span.stop is None or self._next < span.stop:
-            batch = next(self._iterator, None)
-            if batch is None:
-                return
-            self._next += span.turn.of
-            yield batch
-
-    def close(self) -> None:
-        self._iterator = None
-
-
-class Dataset(_Stream):
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._pipeline, self.spec = dataset, Pipeline(dataset), dataset.element_spec
         self._pipeline.use_seeds(collectives.gather(self._pipeline.seeds)[0])
         cardinality = int(dataset.cardinality())
         self.length = cardinality if cardinality >= 0 else None
         self.is_endless = cardinality == tf.data.INFINITE_CARDINALITY
-        self.may_be_own_part = self._pipeline.has_shard
+        self.may_be_own_part, self.loads = self._pipeline.has_shard, self._pipeline.loads
         with world.preserved():
             before = _python_generators()
             self.sample = self._pipeline.first_batch()
@@ -261,14 +266,46 @@ class Dataset(_Stream):
                 "some rows and misses others\n  fix: shuffle with Dataset.shuffle, or leave out "
                 "num_parallel_calls"
             )
-        if pipeline.obstacle and pipeline.obstacle != "cache":
-            self.why_all_is_loaded = f"of its `{pipeline.obstacle}`"
+        if turn.of > 1:
+            self.why_all_is_loaded = self.why_all_is_loaded or pipeline.obstacle
+        self.parts = turn.of if pipeline.parts else 1
 
-    def _open(self, span: Span) -> Iterator[Any]:
+    def _go_to(self, span: Span) -> None:
+        if self._iterator is None or self._until != (span.number, span.start):
+            # A batch goes to the same rank wherever the reading began, as after a resume.
+            turn = Turn((span.turn.own - span.start) % span.turn.of, span.turn.of)
+            self._iterator, self._next = self._open(span._replace(turn=turn)), span.start + turn.own
+        self._until = span.number, span.stop
+
+    def in_runs(self, span: Span, most: int, for_a_graph: bool) -> Iterator[Run]:
+        if not for_a_graph:
+            return super().in_runs(span, most, False)
+        self._go_to(span)
+
+        def take() -> Run:
+            left = most if span.stop is None else len(range(self._next, span.stop, span.turn.of))
+            run = runs.of_iterator(self._iterator, min(most, left))
+            self._next += span.turn.of * len(run.rows)
+            return run
+
+        return _until_empty(take)
+
+    def read(self, span: Span) -> Iterator[Any]:
+        self._go_to(span)
+        while span.stop is None or self._next < span.stop:
+            batch = next(self._iterator, None)
+            if batch is None:
+                return
+            self._next += span.turn.of
+            yield batch
+
+    def close(self) -> None:
+        self._iterator = None
+
+    def _open(self, span: Span) -> Any:
         shared = span.seed, span.number
         own = (*shared, span.start, init().rank)
-        iterator: Iterator[Any] = self._pipeline.batches(shared, own, span.start, *span.turn)
-        return iterator
+        return self._pipeline.batches(shared, own, span.start, span.turn, span.parts)
 
     def count(self) -> Optional[int]:
         if self.length is None:

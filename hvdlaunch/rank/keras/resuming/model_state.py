@@ -7,7 +7,7 @@ import numpy as np
 from hvdlaunch.rank.keras import compat, variables
 from hvdlaunch.rank.keras.compat import keras
 from hvdlaunch.rank.keras.gradients import build
-from hvdlaunch.rank.tensorflow import collectives
+from hvdlaunch.rank.tensorflow import collectives, compression
 from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import JobError
@@ -31,6 +31,7 @@ def take(model: Any, optimizers: Sequence[Any], whole: bool) -> Snapshot:
     """Every rank takes part, but only those that want it `whole` copy the weights."""
     statistics, weights = variables.statistics(model), variables.weights(model)
     by_rank = collectives.gather_arrays(variables.read([*statistics, *variables.of_metrics(model)]))
+    low_rank = compression.remember(weights)
     if not whole:
         return Snapshot({}, {})
     means = {id(each): variables.mean_over_ranks(all_) for each, all_ in zip(statistics, by_rank)}
@@ -40,8 +41,14 @@ def take(model: Any, optimizers: Sequence[Any], whole: bool) -> Snapshot:
             "size": init().size,
             "optimized": [compat.places_of(each, weights) for each in optimizers],
             "kinds": {"model": outline(model), "optimizer": _kinds(optimizers)},
+            "low rank": list(low_rank),
         },
-        {"model": values, "optimizer": variables.read(of_optimizers(optimizers)), "ranks": by_rank},
+        {
+            "model": values,
+            "optimizer": variables.read(of_optimizers(optimizers)),
+            "ranks": by_rank,
+            "low rank": [each for pair in low_rank.values() for each in pair],
+        },
     )
 
 
@@ -59,6 +66,8 @@ def put_back(model: Any, optimizers: Sequence[Any], stored: Snapshot, path: Opti
     variables.write(weights, arrays.get("model", []))
     variables.write(of_optimizers(optimizers), arrays.get("optimizer", []))
     _put_back_by_rank(model, stored)
+    for number, place in enumerate(stored.state.get("low rank", [])):
+        compression.recall(weights[place], *arrays["low rank"][2 * number : 2 * number + 2])
 
 
 def _put_back_by_rank(model: Any, stored: Snapshot) -> None:

@@ -1,0 +1,138 @@
+"""Look into the stages that `recording` noted, and make them again with other seeds."""
+
+import sys
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Set
+
+import tensorflow as tf
+
+from hvdlaunch.rank.auto import compat
+from hvdlaunch.rank.auto.data.recording import Stage, stage_of
+from hvdlaunch.rank.tensorflow import reseeding
+from hvdlaunch.shared.seeds import derive
+
+MAPS = ("map", "parallel_map")
+to_variant, from_variant = tf.data.experimental.to_variant, tf.data.experimental.from_variant
+
+
+class _Function(NamedTuple):
+    is_random: bool
+    operations: Set[str]
+
+
+def functions_of(stage: Stage) -> Dict[str, _Function]:
+    found = {}
+    for name, value in stage.arguments.items():
+        if hasattr(value, "function_def"):
+            if not hasattr(value, "hvdlaunch_facts"):
+                draws = bool(reseeding.seeds_in(value))
+                value.hvdlaunch_facts = _Function(draws, reseeding.operations_in(value))
+            found[name] = value.hvdlaunch_facts
+    return found
+
+
+def inputs_of(stage: Stage) -> List[Any]:
+    lists = (
+        each if isinstance(each, (list, tuple)) else [each] for each in stage.arguments.values()
+    )
+    return [value for values in lists for value in values if stage_of(value)]
+
+
+def stages_of(variant: Any) -> Iterator[Stage]:
+    """Yield the stage that made it, and then all beneath that."""
+    stage = stage_of(variant)
+    if stage:
+        yield stage
+        for each in inputs_of(stage):
+            yield from stages_of(each)
+
+
+def uses(stages: Any, operations: Set[str]) -> bool:
+    return any(
+        each.operations & operations for stage in stages for each in functions_of(stage).values()
+    )
+
+
+def is_random(stages: Any) -> bool:
+    return any(each.is_random for stage in stages for each in functions_of(stage).values())
+
+
+def _with_inputs(stage: Stage, replace: Callable[[Any], Any]) -> Dict[str, Any]:
+    def one(value: Any) -> Any:
+        return replace(value) if stage_of(value) else value
+
+    return {
+        name: list(map(one, value)) if isinstance(value, (list, tuple)) else one(value)
+        for name, value in stage.arguments.items()
+    }
+
+
+def reshuffles(stage: Stage) -> bool:
+    flags = ("reshuffle_each_iteration", "rerandomize_each_iteration")
+    return any(stage.arguments.get(flag) for flag in flags)
+
+
+class Renewal(NamedTuple):
+    salt: object
+    seeds: Dict[int, Sequence[int]]
+    """Replacements for the seeds of shuffles, by the id of their stage."""
+
+    def changes(self, stage: Stage) -> Dict[str, Any]:
+        functions = functions_of(stage)
+        changed = {
+            name: reseeding.reseeded(stage.arguments[name], self.salt)
+            for name in functions
+            if functions[name].is_random
+        }
+        if "seed2" in stage.arguments:
+            seed, seed2 = self.seeds.get(id(stage)) or seeds_of(stage)
+            changed.update(
+                seed=seed, seed2=derive(seed2, self.salt) if reshuffles(stage) else seed2
+            )
+        return changed
+
+    def apply(self, variant: Any) -> Any:
+        """A cache keeps what it holds, as it does alone."""
+        stage = stage_of(variant)
+        if not stage or stage.kind == "cache" or not (inputs_of(stage) or self.changes(stage)):
+            return variant
+        return stage.again(**{**_with_inputs(stage, self.apply), **self.changes(stage)})
+
+
+def seeds_of(stage: Stage) -> List[int]:
+    return [int(stage.arguments[name]) for name in ("seed", "seed2")]
+
+
+def with_new_draws(dataset: Any) -> Any:
+    variant = to_variant(dataset)
+    if not is_random(stages_of(variant)):
+        return dataset
+    salt = sys.modules[compat.CONTEXT].internal_operation_seed()
+    with tf.device("/cpu:0"):
+        return from_variant(Renewal(salt, {}).apply(variant), dataset.element_spec)
+
+
+def _plain(variant: Any) -> Any:
+    """Leave out all that reads ahead, and run the rest in one thread."""
+    stage = stage_of(variant)
+    if not stage or not inputs_of(stage):
+        return variant
+    if stage.kind in ("shuffle", "cache", "prefetch", "assert_cardinality"):
+        return _plain(stage.arguments["input_dataset"])
+    arguments = _with_inputs(stage, _plain)
+    if "num_parallel_calls" in arguments:
+        arguments["num_parallel_calls"] = 1
+    return stage.again(**arguments)
+
+
+def specs(types: Sequence[Any], shapes: Sequence[Any]) -> Any:
+    return tuple(tf.TensorSpec(shape, dtype) for dtype, shape in zip(types, shapes))
+
+
+def input_specs(map_stage: Stage) -> Any:
+    function = map_stage.arguments["f"]
+    inputs = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
+    return specs([each.dtype for each in inputs], [each.shape for each in inputs])
+
+
+def first(variant: Any, spec: Any) -> Any:
+    return next(compat.iterate(from_variant(_plain(variant), spec)), None)

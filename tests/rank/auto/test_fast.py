@@ -1,0 +1,67 @@
+"""What makes `--auto` fast must leave its results alone. Two ranks run scripts/auto/fast.py."""
+
+import pytest
+
+from tests.rank.auto.launching import AUTO, assert_close, by_epoch, results_of
+from tests.rank.auto.test_training import trials_like_alone
+from tests.support.launching import Site
+
+ROWS = 203
+CACHED = ("cache", "cached batches", "images")
+DEALT = (*CACHED, "files", "records", "shuffled batches", "padded", "zip", "texts", "clips")
+
+
+@pytest.fixture(scope="module")
+def launch(python, tmp_path_factory, cache):
+    with Site(tmp_path_factory.mktemp("fast"), env=cache) as site:
+        alone = site.spawn(python, AUTO / "fast.py", "2")
+        done = site.run("train", "--auto", "--python", python, "-np", "2", AUTO / "fast.py", "1")
+        alone.finish(0)
+    return results_of(done, site.folder, "fast", 2)
+
+
+@pytest.mark.parametrize("trial", trials_like_alone("fast.py"))
+def test_the_weights_are_those_of_one_process(launch, trial):
+    for rank in launch.ranks:
+        assert_close(rank[trial], launch.alone[trial])
+
+
+def test_training_and_validation_are_compiled(launch):
+    for rank in launch.seen("xla_runs_if_it_is_asked_for"):
+        assert len(rank["val_loss"]) == 2
+
+
+def test_xla_skips_the_updates_that_overflow_as_the_plain_step_does(launch):
+    for compiled, plain in launch.seen("loss_scaling_with_and_without_xla"):
+        assert compiled == pytest.approx(plain, abs=1e-5)
+        assert 0 < compiled[0] < 4 * 10
+
+
+def test_a_bad_loss_inside_an_execution_is_placed(launch):
+    for rank in launch.seen("a_bad_row_in_an_execution"):
+        assert "NaN or infinite on rank 1 at step 6," in rank["error"]
+
+
+@pytest.mark.parametrize("source", [*DEALT, "filter"])
+def test_an_epoch_has_every_row_with_its_label(launch, source):
+    first, second = by_epoch([rank[source]["epochs"] for rank in launch.seen("loading")])
+    assert set(first) == set(second) == set(range(1, ROWS + 1))
+    assert len(first) == len(second) == ROWS + 1  # One rank has no batch in the last step.
+    assert first != second
+
+
+@pytest.mark.parametrize("source", DEALT)
+def test_a_rank_loads_only_its_share(launch, source):
+    passes = 1 if source in CACHED else 2
+    for rank in launch.seen("loading"):
+        assert 0.9 < rank[source]["loads"] / (passes * ROWS / 2) <= 1.2
+
+
+def test_what_makes_every_rank_load_everything_is_named(launch):
+    assert launch.err.count("loads all of the data") == 1
+    assert "because of its `filter`. That is 2 times the work" in launch.err
+
+
+def test_batches_that_are_loaded_one_by_one_do_not_repeat_their_draws(launch):
+    first, second = by_epoch(launch.seen("draws_in_batches_that_are_loaded_one_by_one"))
+    assert len(set(first + second)) == 2 * 23
