@@ -3,15 +3,14 @@
 python -m benchmarks.peers [--repeats 3] [--plot docs/peers.svg] [PART...]
 """
 
-import argparse
 import json
 import re
 import statistics
 import sys
 import time
 from functools import partial
-from typing import NamedTuple
 
+from benchmarks import table
 from benchmarks.rig import (
     JOBS,
     agents,
@@ -20,21 +19,12 @@ from benchmarks.rig import (
     held,
     medians,
     megabytes,
-    rig,
     seconds,
 )
+from benchmarks.table import Row
 from tests.support.launching import HVDLAUNCH, SCRIPTS, Site
 
 ALLREDUCE = (sys.executable, JOBS / "allreduce.py")
-
-
-class Row(NamedTuple):
-    work: str
-    unit: str
-    ours: float
-    peer: str
-    theirs: float
-    target: float | None
 
 
 def race(site, repeats, work, layout, job, **targets):
@@ -159,53 +149,5 @@ def cli(site, repeats):
         yield Row(work, "ms", 1e3 * times[name], "`python -c pass`", 1e3 * times["bare"], target)
 
 
-PARTS = {part.__name__: part for part in (launch, true, restart, output, step, quiet, cli)}
-
-
-def plot(rows, path):
-    import matplotlib.pyplot as plt
-
-    plt.rcParams["svg.fonttype"] = "none"
-    rows = [row for row in rows if row.target]
-    figure, axes = plt.subplots(figsize=(8, 0.33 * len(rows) + 1), layout="constrained")
-    labels = [f"{row.work} / {row.peer}".replace("`", "") for row in rows]
-    shares = [100 * row.ours / row.theirs / row.target for row in rows]
-    axes.barh(labels, shares, color=["tab:blue" if each <= 100 else "tab:red" for each in shares])
-    axes.axvline(100, color="black", linewidth=1)
-    axes.set_xlabel("measured ratio, in % of its target; shorter is better")
-    axes.invert_yaxis()
-    figure.savefig(path, metadata={"Date": None} if path.endswith(".svg") else None)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--plot", metavar="FILE", help="needs matplotlib")
-    flags = parser.parse_args()
-    if unknown := set(flags.parts) - PARTS.keys():
-        parser.error(f"there is no part named {unknown.pop()}")
-    rows = []
-    print("| Work | hvdlaunch | Peer | Its figure | Ratio | Target |\n" + "|---" * 6 + "|")
-    with rig() as site:
-        seconds(site, *command("hvdlaunch", 32, 1), "true")  # which sends the agent to every host
-        for name in flags.parts or PARTS:
-            for row in PARTS[name](site, flags.repeats):
-                rows.append(row)
-                ours, theirs = (
-                    f"{each:,.{2 * (each < 10)}f} {row.unit}" for each in (row.ours, row.theirs)
-                )
-                ratio = row.ours / row.theirs
-                goal = f"{row.target:g}" + ", missed" * (ratio > row.target) if row.target else ""
-                print(
-                    f"| {row.work} | {ours} | {row.peer} | {theirs} | {ratio:.3g} | {goal} |",
-                    flush=True,
-                )
-    if flags.plot:
-        plot(rows, flags.plot)
-    if any(row.target and row.ours / row.theirs > row.target for row in rows):
-        sys.exit("a target was missed")
-
-
 if __name__ == "__main__":
-    main()
+    table.main(__doc__, [launch, true, restart, output, step, quiet, cli], hosts=32)

@@ -18,13 +18,14 @@ NAMES = [f"h{number:02}" for number in range(32)]
 
 
 @contextlib.contextmanager
-def rig():
+def rig(hosts=32):
     with tempfile.TemporaryDirectory() as folder:
-        cluster = Cluster(folder, NAMES, awkward=False)
+        cluster = Cluster(folder, NAMES[:hosts], awkward=False)
         try:
             with cluster.site(
                 folder, env={"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
             ) as site:
+                site.cluster = cluster
                 yield site
         finally:
             cluster.close()

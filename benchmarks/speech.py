@@ -17,17 +17,19 @@ from pathlib import Path
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "speech" / "train.py"
 ALONE, RECOMMENDED = "1 rank", "4 ranks, square root, warm-up"
+LOW_RANK = RECOMMENDED + ", low rank"
 SETTINGS = {
     ALONE: ("1", "none", "0"),
     "4 ranks, no scaling": ("4", "none", "0"),
     "4 ranks, square root": ("4", "sqrt", "0"),
     RECOMMENDED: ("4", "sqrt", "2"),
+    LOW_RANK: ("4", "sqrt", "2", "--compression=lowrank"),
 }
 SEEDS = (0, 1, 2)
 
 
 def train(data, setting, seed):
-    ranks, scaling, warmup = SETTINGS[setting]
+    ranks, scaling, warmup, *more = SETTINGS[setting]
     options = [
         "-np",
         ranks,
@@ -37,6 +39,7 @@ def train(data, setting, seed):
         warmup,
         "--seed",
         str(seed),
+        *more,
     ]
     files = [f"--{name}_files={data / name}.csv" for name in ("train", "dev", "test")]
     with tempfile.TemporaryDirectory() as folder:
@@ -71,11 +74,12 @@ def main():
     parser.add_argument("data", type=Path, metavar="FOLDER")
     parser.add_argument("--results", type=Path, default=Path(".hvdlaunch/speech.json"))
     parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--compression", action="store_true", help="compare just with and without")
     flags = parser.parse_args()
     flags.results.parent.mkdir(parents=True, exist_ok=True)
     runs = json.loads(flags.results.read_text()) if flags.results.exists() else {}
     for index, seed in enumerate(SEEDS):
-        for setting in SETTINGS:
+        for setting in (RECOMMENDED, LOW_RANK) if flags.compression else SETTINGS:
             if len(runs.setdefault(setting, [])) <= index:
                 runs[setting].append(train(flags.data.resolve(), setting, seed))
                 flags.results.write_text(json.dumps(runs))
@@ -88,7 +92,9 @@ def main():
         print(f"| {setting} | {means[setting]:.1f}% | {seeds} |")
     if flags.plot:
         plot(runs, flags.plot)
-    if means[RECOMMENDED] < max(85, means[ALONE] - 2):
+    if means[LOW_RANK] < means[RECOMMENDED] - 1:
+        sys.exit("a target was missed: low rank within 1 point of no compression")
+    if means[RECOMMENDED] < max(85, means.get(ALONE, 0) - 2):
         sys.exit("a target was missed: at least 85%, and within 2 points of 1 rank")
 
 

@@ -23,7 +23,17 @@ settings.load_profile("seeded")
 
 # The longest files, longest first. Started late, one of them would keep a core busy by itself.
 LONGEST = [
-    *("resume", "training", "library", "files", "slurm", "absences", "contract", "equivalence"),
+    *(
+        "resume",
+        "training",
+        "fast",
+        "library",
+        "files",
+        "slurm",
+        "absences",
+        "contract",
+        "equivalence",
+    ),
     *("restarts", "blame", "bench", "checks"),
 ]
 

@@ -1,4 +1,4 @@
-"""The median milliseconds of a training step: `step.py WAY`, on 2 ranks, or 4 for `servers`."""
+"""The median milliseconds of a step: `step.py WAY [SHAPE]`, on 2 ranks, or 4 for `servers`."""
 
 import json
 import os
@@ -125,7 +125,9 @@ elif WAY == "servers":
 
 measure = {"library": library, "mirrored": mirrored, "servers": servers}.get(WAY, by_hand)
 times = {
-    name: 1e3 * np.median(np.diff(measure(*shape))[UNTIMED:]) for name, shape in SHAPES.items()
+    name: 1e3 * np.median(np.diff(measure(*shape))[UNTIMED:])
+    for name, shape in SHAPES.items()
+    if name in (sys.argv[2:] or SHAPES)
 }
 print(json.dumps(times), flush=True)
 if WAY == "servers":

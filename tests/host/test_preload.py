@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from hvdlaunch.host.probes.preloadable import decide
-from hvdlaunch.shared.protocol.onhost import Import
+from hvdlaunch.shared.protocol.onhost import Assignment, Import
 from tests.support import needs, nvidia_smi
 from tests.support.launching import SCRIPTS
 
@@ -82,7 +82,7 @@ def test_modules_spawned_children_and_exit_statuses(local, library, command):
 @pytest.mark.parametrize(
     ("script", "importing", "gpus", "why"),
     [
-        ("import os\nos.environ['TF_X'] = '1'\n" + TF, "", 0, "job.py:2 could set a variable"),
+        ("import os\nos.environ['TF_X'] = str(1)\n" + TF, "", 0, "job.py:2 could set a variable"),
         (TF, "import threading\nthreading.Timer(0.5, int).start()", 0, "starts a thread"),
         (TF, "import os\nos.environ['HVDLAUNCH_SOCKET']", 0, "failed with KeyError"),
         (TF, "", 2, "a forked process could not compute on a GPU"),
@@ -94,6 +94,23 @@ def test_a_cold_start_says_why(local, library, script, importing, gpus, why):
     done = local.run("train", *library, "job.py", env=nvidia_smi.on_path(local, gpus))
     assert preloaded(local, "run") == [False]
     assert why in done.err
+
+
+@pytest.mark.parametrize("library", [".venv", ".venv-py36"], indirect=True)
+def test_an_interpreter_by_path_imports_with_the_scripts_variables(local, library):
+    local.write("venv/tensorflow/__init__.py", "import os\nSEEN = list(map(os.getenv, 'ABCD'))")
+    local.write(
+        "job.py",
+        "import os\nbefore = os.getenv('A')\nos.environ['A'] = '1'\n"
+        "os.environ.setdefault('B', '2')\nos.environ.update({'C': '3'})\n"
+        f"{TF}os.environ['D'] = '4'\nprint(before, tf.SEEN, list(map(os.getenv, 'ABCD')))",
+    )
+    command = library[1], "-u", "job.py"
+    alone = local.spawn("env", "B=given", *command).finish(0)
+    done = local.run("train", *library[2:], "-x", "B=given", *command)
+    assert preloaded(local, "run") == [True]
+    assert done.lines(1) == alone.out.splitlines()
+    assert alone.out.startswith("None ['1', 'given', '3', None]")
 
 
 def test_an_import_that_hangs_is_a_hang(local, library):
@@ -111,13 +128,16 @@ def decision(folder, script, **others):
 @pytest.mark.parametrize(
     "ahead",
     [
-        "import os\nos.environ.setdefault('A', '1')",
+        "import os\nos.environ.setdefault('A', os.sep)",
+        "import os\nos.environ['A'] = 1",
+        "import os\nos.environ['A'] = os.environ['B'] = '1'",
+        "import os\nos.environ.update(os.environ)",
+        "import os\nif os.sep:\n    os.environ['A'] = '1'",
         "from os import environ\nenviron |= {}",
         "from os import putenv as p\nx = p('A', '1')",
         "import os\ndel os.environ['A']",
         "import os\nclass C:\n    os.environ['A'] = '1'",
         "import os\ndef f(x=os.putenv('A', '1')): pass",
-        "import os\nif __name__ == '__main__':\n    os.environ['A'] = '1'",
         "import sys\nsys.path.insert(0, 'elsewhere')",
         "import os\nlist(map(os.putenv, 'A', '1'))",
         "import os\ndef print(): os.putenv('A', '1')\nprint()",
@@ -146,6 +166,7 @@ def test_only_what_is_sure_to_be_imported_is_preloaded(tmp_path):
     )
     found = decision(tmp_path, script, model="from tensorflow import keras\nimport job")
     assert found.imports[:2] == [Import("numpy", []), Import("tensorflow", ["keras"])]
-    assert {each.module for each in found.imports} == {"numpy", "tensorflow"}
+    assert {each.module for each in found.imports} == {"numpy", "tensorflow", "keras"}
+    assert found.assignments == [Assignment(2, "KERAS_BACKEND", "tensorflow", True)]
     assert "top level" in decision(tmp_path, f"def main():\n    {TF}").why
-    assert decision(tmp_path, "print(1)") == ([], None)
+    assert decision(tmp_path, "print(1)") == ([], None, ())

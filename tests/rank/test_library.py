@@ -157,7 +157,7 @@ def test_callbacks_see_the_metrics_of_all_examples(agreed):
         assert result["together"][name] == pytest.approx(value, abs=1e-6)
         assert result["history"]["val_" + name][-1] == pytest.approx(value, abs=1e-6)
     assert result["two rows"][1] == pytest.approx(result["two rows"][0], abs=1e-6)
-    assert not result["xla"]
+    assert result["xla"]
 
 
 def test_a_stop_on_one_rank_stops_all_at_that_step(agreed):

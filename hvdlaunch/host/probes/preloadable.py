@@ -13,17 +13,15 @@ from importlib.machinery import PathFinder
 from typing import Any, Iterable, List, NamedTuple, Optional, Sequence, Set
 
 from hvdlaunch.host.probes.imports import ImportStep, Scanner, Statement, Step
+from hvdlaunch.shared import libraries
 from hvdlaunch.shared.invocation import parse_python_arguments
 from hvdlaunch.shared.protocol.onhost import Assignment, Import
 
 _ENVIRON = r"(os\.)?environ"
 _INHERITED_OPTIONS = ("-u", "-B", "-O", "-OO")
-_TENSORFLOW = re.compile(
-    r"(tensorflow|tf_keras|keras|horovod\.tensorflow|(horovod|hvdlaunch)\.keras)\b"
-)
-_LIBRARIES = re.compile(
-    r"(numpy|scipy|pandas|sklearn|h5py|absl|yaml|tqdm|six|PIL|matplotlib|soundfile)\b|horovod$"
-)
+_WITH_TENSORFLOW = "|".join([*libraries.TENSORFLOW, *libraries.ON_TENSORFLOW])
+_TENSORFLOW = re.compile(rf"({_WITH_TENSORFLOW}|horovod\.tensorflow|(horovod|hvdlaunch)\.keras)\b")
+_LIBRARIES = re.compile(rf"(numpy|{'|'.join(libraries.OTHERS)})\b|horovod$")
 _HARMLESS_CALL = re.compile(
     r"(argparse|os\.path|time|math|re|collections|dataclasses|functools|typing)\.\w+"
     r"|os\.(getenv|getcwd|getpid|environ\.get)|logging\.getLogger|(pathlib\.)?Path"

@@ -21,19 +21,11 @@ from hvdlaunch.rank.hook.imports import (
 )
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
+from hvdlaunch.shared import libraries
 from hvdlaunch.shared.seeds import derive
 
 _TRACKED_GENERATORS = 256
-_PRELOADED = (
-    "tensorflow",
-    "keras",
-    "tf_keras",
-    "horovod",
-    "scipy",
-    "pandas",
-    "sklearn",
-    "matplotlib",
-)
+_PRELOADED = ("horovod", *libraries.TENSORFLOW, *libraries.ON_TENSORFLOW, *libraries.OTHERS)
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 

@@ -219,6 +219,15 @@ def wants_xla(model: Any, step: Any) -> bool:
     return bool(is_asked and not model.run_eagerly)
 
 
+def direct_call(function: Any) -> Callable[[List[Any]], Any]:
+    """Call a tf.function with the flat tensors of its signature, and without checking them.
+
+    Matching the arguments takes longer than a small model's step.
+    """
+    concrete = function.get_concrete_function()
+    return functools.partial(concrete._call_flat, captured_inputs=concrete.captured_inputs)
+
+
 def steps_per_execution(model: Any) -> int:
     return int((model.steps_per_execution if KERAS_3 else model._steps_per_execution) or 1)
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 from hvdlaunch.rank.keras import compat, step_sync, steps
 from hvdlaunch.rank.keras.training import Training
 from hvdlaunch.rank.tensorflow import batches, collectives, runs
+from hvdlaunch.rank.tensorflow.job import init
 from hvdlaunch.rank.tensorflow.runs import Run
 from hvdlaunch.rank.training.step_status import Requests, StepStatus
 
@@ -42,7 +43,9 @@ class Executor:
         self.names: Sequence[str] = ()
         self._spec, (self._controls, self._further) = spec, sizes
         self._loop: Optional[Tuple[Any, Any]] = None
-        self._sync = tf.function(step_sync.sync, autograph=False)
+        if not is_single:
+            sync = tf.function(step_sync.sync, input_signature=[tf.TensorSpec([None])])
+            self._sync = compat.direct_call(sync)
 
         def step(batch: Any, controls: Any, next_batch: Any, *requests: Any) -> Any:
             logs, weight = train(batch, controls)
@@ -76,8 +79,9 @@ class Executor:
                     tf.TensorSpec([], tf.int64),
                 )
                 traced = tf.function(self._through, input_signature=signature, autograph=False)
-                self._loop = self.step.function, traced
-            values, own = self._loop[1](run.lists, controls[: len(run.rows)], np.int64(number))
+                self._loop = self.step.function, compat.direct_call(traced)
+            more = controls[: len(run.rows)], np.int64(number)
+            values, own = self._loop[1]([*run.lists, *map(tf.constant, more)])
             return values.numpy(), own
         found = run.batches or [
             runs.batch_at(run.lists or (), index, self._spec) for index in range(len(run.rows))
@@ -109,8 +113,10 @@ class Executor:
     def sync(self, values: Any, weight: float, requests: Requests, further: Any = ()) -> StepStatus:
         """End an execution. `weight` is that of this rank's logs in its last step."""
         is_bad = ~np.isfinite(values[:, step_sync.losses_among(self.names)]).all(axis=1)
-        first_bad = is_bad.argmax() + 1 if is_bad.any() else 0
+        job = init()
+        blame = np.zeros(job.size)
+        blame[job.rank] = is_bad.argmax() + 1 if is_bad.any() else 0
         last = values[-1] * weight if weight else np.zeros(len(self.names))
-        parts = step_sync.encode(requests, further), first_bad, last
-        result = self._sync(*(tf.constant(each, tf.float32) for each in parts))
+        payload = np.concatenate([step_sync.encode(requests, further), blame, last])
+        result = self._sync([tf.constant(payload, tf.float32)])
         return step_sync.read(result, self.names, self._further)

@@ -63,15 +63,14 @@ def sync_step(requests: Any, logs: Dict[str, Any], weight: Any = None) -> Any:
     values = values if weight is None else tf.math.multiply_no_nan(values, weight)
     losses = tf.gather(values, tf.constant(losses_among(list(scalars(logs))), tf.int32))
     is_bad = ~tf.reduce_all(tf.math.is_finite(losses))
-    return sync(requests, tf.cast(is_bad, tf.float32), values)
+    blame = tf.one_hot(init().rank, init().size) * tf.cast(is_bad, tf.float32)
+    return sync(tf.concat([requests, blame, values], 0))
 
 
 @hide_from_autograph
-def sync(requests: Any, first_bad: Any, values: Any) -> Any:
-    """`first_bad` counts the steps up to the first whose loss is not finite, or is 0."""
-    job = init()
-    payload = tf.concat([requests, tf.one_hot(job.rank, job.size) * first_bad, values], 0)
-    if job.size == 1:
+def sync(payload: Any) -> Any:
+    """Each rank's place among the blame counts the steps up to its first bad loss, or is 0."""
+    if init().size == 1:
         return tf.concat([tf.zeros(2), payload], 0)
     with collectives.own_scope(), tf.device("/cpu:0"):
         payload = tf.identity(payload)

@@ -5,7 +5,7 @@ from typing import Any, Callable, Dict, List, Optional, Sequence
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.imports import hide_from_autograph
-from hvdlaunch.rank.keras.compat import keras, wants_xla
+from hvdlaunch.rank.keras.compat import direct_call, keras, wants_xla
 from hvdlaunch.rank.keras.metrics import Merger
 from hvdlaunch.rank.tensorflow import batches, compiling, reseeding
 from hvdlaunch.rank.tensorflow.job import init
@@ -50,11 +50,14 @@ class Step:
         self._salt = salt, init().rank, init().attempt
         self.function: Any = step
         self.traced: Any = None
+        self._direct: Any = None
         self.written: List[Any] = []
         """The variables that it may change."""
         self.merger = Merger(model, None) if model.run_eagerly else self._trace(spec)
 
     def __call__(self, batch: Any, *more: Any) -> Any:
+        if self._direct and batches.fits(self._spec, batch):
+            return self._direct([*tf.nest.flatten(batch), *map(tf.constant, more)])
         try:
             return self.function(batch, *more)
         except (TypeError, ValueError):
@@ -103,6 +106,9 @@ class Step:
                 input_signature=signature,
                 autograph=False,
             )
+        is_plain = all(isinstance(each, tf.TensorSpec) for each in tf.nest.flatten(spec))
+        if is_plain and not tf.config.functions_run_eagerly():
+            self._direct = direct_call(self.function)
         inner = {id(outer): handle for outer, handle in traced.graph.captures}
         self.written = [
             each

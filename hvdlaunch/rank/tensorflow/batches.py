@@ -60,6 +60,20 @@ def joined(one: Any, other: Any) -> Any:
         )
 
 
+def fits(spec: Any, batch: Any) -> bool:
+    """Tell whether the batch is tensors that a structure of TensorSpecs takes as they are."""
+    try:
+        tf.nest.assert_same_structure(spec, batch)
+    except (TypeError, ValueError):
+        return False
+    return all(
+        isinstance(each, tf.Tensor)
+        and each.dtype == kind.dtype
+        and kind.shape.is_compatible_with(each.shape)
+        for kind, each in zip(tf.nest.flatten(spec), tf.nest.flatten(batch))
+    )
+
+
 def widened(spec: Any, batch: Any) -> Any:
     """Return the narrowest spec that also takes this batch. With no spec, it takes only that."""
     own = tf.nest.map_structure(tf.type_spec_from_value, batch)

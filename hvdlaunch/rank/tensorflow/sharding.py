@@ -59,7 +59,7 @@ class Shard:
             )
         elif load and isinstance(source, sources.Stream):
             self._loader = Loader(load, source.dataset.take(SAMPLED_ROWS))
-        self._seed = job.seed
+        self._seed, self._ahead = job.seed, 2
         self._endless: Optional[Iterator[Any]] = None
         copies = collectives.gather([source.rows, source.fingerprint, is_launchers_shard(source)])
         self._lengths = [rows for rows, _, _ in copies]
@@ -118,8 +118,22 @@ class Shard:
         self, most: int, number: int, group: int, done: int, limit: Optional[int]
     ) -> Iterator[Run]:
         """Yield the same as `batches`, in runs of up to `most`."""
-        steps = self.steps(group, done, limit)
-        if self._source.rows is None:
+        steps, source = self.steps(group, done, limit), self._source
+        if isinstance(source, sources.Arrays) and source.can_be_hashed and not self._loader:
+            start, own, tail = self._extent(group, done, steps)
+            order = source.order(
+                self.seed_of(number), start, start + own * self._turn.of, self._turn
+            )
+            size, whole = self.batch_size or 1, (own - tail) // (self.batch_size or 1)
+            sizes = [size] * whole + [tail // group] * (steps - whole)
+            return (
+                runs.of_rows(
+                    source.look_up(order[n * size : (n + most) * size]), sizes[n : n + most]
+                )
+                for n in range(0, steps, most)
+            )
+        self._ahead = most
+        if source.rows is None:
             iterator = self._endless_from(number, group, done, limit)
         else:  # Only an iterator that has ended completes a cache, so one more is asked for.
             iterator, steps = iter(self._training_set(number, group, done, steps)), steps + 1
@@ -199,16 +213,21 @@ class Shard:
         left = longest * size - done // size * size if self.is_own_part else longest - done
         return padded_length(max(0, left), size * group) // size
 
+    def _extent(self, group: int, done: int, steps: int) -> Tuple[int, int, int]:
+        """Return where these steps begin, this rank's rows in them, and those of a short update."""
+        size = self.batch_size or 1
+        own = steps * size
+        own = own if self._source.rows is None else min(own, self._own_rows(group, done))
+        return done // init().size if self.is_own_part else done, own, own % (size * group)
+
     def _training_set(self, number: int, group: int, done: int, steps: int) -> Any:
         turn, size = self._turn, self.batch_size or 1
-        start = done // init().size if self.is_own_part else done
+        start, own, tail = self._extent(group, done, steps)
         if isinstance(self._source, sources.Stream) and self._source.rows is None:
             return self._batched(
                 self._source.stream(None, start, None, turn), self._in_batches, number
             )
-        own = min(self._own_rows(group, done), steps * size)
         rows = self._source.stream(self.seed_of(number), start, start + own * turn.of, turn)
-        tail = own % (size * group)
         if group == 1 or not tail:
             return self._batched(rows, self._in_batches, number)
 
@@ -241,7 +260,7 @@ class Shard:
             batches = batch(self._loader.apply(rows, (salt, init().rank)))
         else:
             batches = batch(rows).map(look_up) if look_up else batch(rows)
-        return batches.prefetch(2)
+        return batches.prefetch(self._ahead)
 
 
 def _iterate(dataset: Any) -> Iterator[Any]:

@@ -82,14 +82,15 @@ class Arrays:
         places = np.unique(np.linspace(0, (self.rows or 1) - 1, most).astype(np.int64))
         return self.look_up(places[: self.rows])
 
-    def stream(self, seed: Optional[Tuple[int, int]], start: int, stop: int, turn: Turn) -> Any:
+    def order(self, seed: Optional[Tuple[int, int]], start: int, stop: int, turn: Turn) -> Any:
         """Return this rank's turns among the rows from `start` to `stop`, wrapping around."""
         rows = self.rows or 1
         places = np.arange(start + turn.own, stop, turn.of) % rows
         places = places if self._chosen is None else self._chosen[places]
-        return tf.data.Dataset.from_tensor_slices(
-            permutation(seed, rows)[places] if seed else places
-        )
+        return permutation(seed, rows)[places] if seed else places
+
+    def stream(self, seed: Optional[Tuple[int, int]], start: int, stop: int, turn: Turn) -> Any:
+        return tf.data.Dataset.from_tensor_slices(self.order(seed, start, stop, turn))
 
     def look_up(self, indices: Any) -> Any:
         with tf.device("/cpu:0"):

@@ -5,7 +5,6 @@ from typing import Any, Dict, List, Optional, Sequence
 
 import tensorflow as tf
 
-from hvdlaunch.rank.auto import compat
 from hvdlaunch.rank.auto.data import stages
 from hvdlaunch.rank.auto.data.choice import Chain, Parts, hindrance
 from hvdlaunch.rank.auto.data.recording import Stage, stage_of
@@ -105,18 +104,11 @@ class Pipeline:
     def batches(
         self, shared_salt: object, own_salt: object, start: int, turn: Turn, parts: int
     ) -> Any:
-        """Return an iterator over this rank's turns, from batch `start` on."""
+        """Return a dataset of this rank's turns, from batch `start` on."""
         shared, private = Renewal(shared_salt, self._seeds), Renewal(own_salt, {})
-        with tf.device("/cpu:0"):
-            if self.parts and parts > 1:
-                first = start + turn.own
-                return compat.iterate(
-                    self.parts.select(parts, first, turn.of, shared, private, self._spec)
-                )
-            variant = self._chain.select(
-                lambda found: found.skip(start).shard(turn.of, turn.own),
-                shared,
-                private,
-                self._spec,
-            )
-            return compat.iterate(stages.from_variant(variant, self._spec))
+        if self.parts and parts > 1:
+            return self.parts.select(parts, start + turn.own, turn.of, shared, private, self._spec)
+        variant = self._chain.select(
+            lambda found: found.skip(start).shard(turn.of, turn.own), shared, private, self._spec
+        )
+        return stages.from_variant(variant, self._spec)

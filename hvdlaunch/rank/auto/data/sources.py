@@ -270,17 +270,18 @@ class Dataset(Source):
             self.why_all_is_loaded = self.why_all_is_loaded or pipeline.obstacle
         self.parts = turn.of if pipeline.parts else 1
 
-    def _go_to(self, span: Span) -> None:
+    def _go_to(self, span: Span, ahead: int = 0) -> None:
         if self._iterator is None or self._until != (span.number, span.start):
             # A batch goes to the same rank wherever the reading began, as after a resume.
             turn = Turn((span.turn.own - span.start) % span.turn.of, span.turn.of)
-            self._iterator, self._next = self._open(span._replace(turn=turn)), span.start + turn.own
+            self._iterator = self._open(span._replace(turn=turn), ahead)
+            self._next = span.start + turn.own
         self._until = span.number, span.stop
 
     def in_runs(self, span: Span, most: int, for_a_graph: bool) -> Iterator[Run]:
         if not for_a_graph:
             return super().in_runs(span, most, False)
-        self._go_to(span)
+        self._go_to(span, most)  # The next run loads while this one trains.
 
         def take() -> Run:
             left = most if span.stop is None else len(range(self._next, span.stop, span.turn.of))
@@ -302,10 +303,12 @@ class Dataset(Source):
     def close(self) -> None:
         self._iterator = None
 
-    def _open(self, span: Span) -> Any:
+    def _open(self, span: Span, ahead: int) -> Any:
         shared = span.seed, span.number
         own = (*shared, span.start, init().rank)
-        return self._pipeline.batches(shared, own, span.start, span.turn, span.parts)
+        with tf.device("/cpu:0"):
+            found = self._pipeline.batches(shared, own, span.start, span.turn, span.parts)
+            return compat.iterate(found.prefetch(ahead) if ahead else found)
 
     def count(self) -> Optional[int]:
         if self.length is None:

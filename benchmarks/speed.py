@@ -1,0 +1,68 @@
+"""hvdlaunch beside the script alone, and on a slow link. It needs root, for the tests' cluster.
+
+python -m benchmarks.speed [--repeats 3] [PART...]
+"""
+
+import json
+import sys
+from functools import partial
+
+from benchmarks import table
+from benchmarks.rig import JOBS, NAMES, command, medians, seconds
+from benchmarks.table import Row
+
+ONE_THREAD = ("-x", "OMP_NUM_THREADS=1", "-x", "TF_NUM_INTRAOP_THREADS=1")
+
+
+def loading(site, _):
+    done = site.spawn(*command("hvdlaunch", 0, 4), "--auto", JOBS / "decoded.py").finish(0)
+    ranks = [json.loads(done.lines(rank)[-1]) for rank in range(4)]
+    for name in ranks[0]:
+        rows, share = max(rank[name] for rank in ranks)
+        yield Row(f"decoded on 1 x 4, `{name}`", "rows", rows, "its share", share, 1.2)
+
+
+def alone(site, _):
+    for way, options in (("auto", ["--auto"]), ("library", [])):
+        words = *command("hvdlaunch", 0, 1), *options, JOBS / "alone.py", way
+        lines = site.spawn(*words).finish(0, 900).lines(0)
+        for model, source, ours, plain in (json.loads(e) for e in lines if e.startswith("[")):
+            target = 1.25 if "tiny" in model else 1.05 if "jit" in model else None
+            yield Row(f"a step, {model}, {source}, {way}", "ms", ours, "Keras", plain, target)
+
+
+def network(site, repeats):
+    def timed(compression):
+        options = *ONE_THREAD, "--compression", compression
+        done = site.spawn(
+            *command("hvdlaunch", 2, 1), *options, JOBS / "step.py", "library", "few large"
+        )
+        return json.loads(done.finish(0).lines(0)[-1])["few large"]
+
+    def shape(words):
+        for host in (site.cluster[name] for name in NAMES[:2]):
+            host.shell("tc qdisc " + words.format(f"dev {host.interface} root"))
+
+    shape("add {} tbf rate 1gbit burst 512kb latency 50ms")
+    try:
+        times = medians(repeats, {way: partial(timed, way) for way in ("none", "fp16", "lowrank")})
+    finally:
+        shape("del {}")
+    for way, target in (("fp16", None), ("lowrank", 0.5)):
+        work = f"a step at 1 Gbit, 2 x 1, `{way}`"
+        yield Row(work, "ms", times[way], "no compression", times["none"], target)
+
+
+def start(site, repeats):
+    job = sys.executable, JOBS / "allreduce.py"
+    for layout, target in (((2, 2), 0.6), ((2, 1), None)):
+        names = "hvdlaunch", "mpirun"
+        times = medians(
+            repeats, {n: partial(seconds, site, *command(n, *layout), *job) for n in names}
+        )
+        work = "one allreduce by `/path/to/python`, {} x {}".format(*layout)
+        yield Row(work, "s", times["hvdlaunch"], "mpirun", times["mpirun"], target)
+
+
+if __name__ == "__main__":
+    table.main(__doc__, [loading, alone, network, start], hosts=2)
