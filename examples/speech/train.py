@@ -103,7 +103,9 @@ def main():
     model = recogniser()
     updates = flags.epochs * len(train) // job.accumulate
     rate = keras.optimizers.schedules.CosineDecay(flags.learning_rate, updates)
-    model.compile(keras.optimizers.Adam(rate, global_clipnorm=5.0), ctc_loss, metrics=[exact])
+    optimizer = keras.optimizers.Adam(rate, global_clipnorm=5.0)
+    # XLA would compile the step again for each length of batch.
+    model.compile(optimizer, ctc_loss, metrics=[exact], jit_compile=False)
     hl.distribute(model, scaling="sqrt", warmup_epochs=2)
 
     callbacks = [hl.Checkpoint(flags.checkpoint_dir)] if flags.checkpoint_dir else []

@@ -36,6 +36,7 @@ LIBRARY = (
     Private("optimizers.SGD", "_built", (2,)),
     Private("mixed_precision.LossScaleOptimizer", "_loss_scale", (2,)),
     Private("Model", "_flatten_layers"),
+    Private("Model", "_jit_compile"),
     Private("Model", "_assert_weights_created", (2,)),
     Private("Model", "_train_counter", (2,)),
     Private("Model", "_steps_per_execution", (2,)),
@@ -217,6 +218,16 @@ def wants_xla(model: Any, step: Any) -> bool:
     """Keras 3 has made its automatic choice by now. A step may also have its own tf.function."""
     is_asked = model.jit_compile or getattr(step, "_jit_compile", False)
     return bool(is_asked and not model.run_eagerly)
+
+
+@contextlib.contextmanager
+def without_xla(model: Any) -> Iterator[None]:
+    """Keras 2's own setter would throw away the functions that it has traced."""
+    chosen, vars(model)["_jit_compile"] = model.jit_compile, False
+    try:
+        yield
+    finally:
+        vars(model)["_jit_compile"] = chosen
 
 
 def direct_call(function: Any) -> Callable[[List[Any]], Any]:

@@ -128,14 +128,8 @@ def _compile(training: Training, original: Any, *arguments: Any, **keywords: Any
 
 def _uncompiled(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:
     """Keras would compile its step whole, and XLA cannot run Horovod's operations."""
-    model, chosen = training.model, training.model.jit_compile
-    if not chosen:
+    with compat.without_xla(training.model):
         return original(*arguments, **keywords)
-    model.jit_compile = False
-    try:
-        return original(*arguments, **keywords)
-    finally:
-        model.jit_compile = chosen
 
 
 def _save(training: Training, original: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any, Callable, Dict, List, Optional, Sequence
 import tensorflow as tf
 
 from hvdlaunch.rank.hook.imports import hide_from_autograph
+from hvdlaunch.rank.hook.printing import warn_once
 from hvdlaunch.rank.keras.compat import direct_call, keras, wants_xla
 from hvdlaunch.rank.keras.metrics import Merger
 from hvdlaunch.rank.tensorflow import batches, compiling, reseeding
@@ -97,6 +98,14 @@ class Step:
         has_shared_seeds = init().size > 1 and reseeding.seeds_in(traced) - own_seeds
         if has_shared_seeds or self._with_xla:
             library, name = reseeding.library_of(traced), traced.function_def.signature.name
+            obstacles = compiling.beyond_xla(library) if self._with_xla else []
+            if obstacles:
+                warn_once(
+                    f"XLA cannot compile {', '.join(obstacles)}, so the step runs without it\n"
+                    "  fix: take that out of the model, or compile it with jit_compile=False"
+                )
+                self._with_xla = False
+                return self._trace(spec)
             if has_shared_seeds:
                 reseeding.reseed(library, self._salt)
             if self._with_xla:

@@ -9,7 +9,8 @@ import collections
 import uuid
 from typing import Any, DefaultDict, Dict, List, Set
 
-from tensorflow.python.framework import op_def_registry
+import tensorflow as tf
+from tensorflow.python.framework import kernels, op_def_registry
 
 from hvdlaunch.rank.tensorflow.collectives import OWN_SCOPE
 
@@ -22,8 +23,7 @@ def compile_between_collectives(library: Any, name: str) -> None:
     verdicts: Dict[str, bool] = {}
 
     def stays_out(node: Any) -> bool:
-        is_own = node.op.startswith("Horovod") or node.name.startswith(OWN_SCOPE)
-        return any([is_own, *map(was_cut, _called_by(node))])
+        return any([_is_collective(node), *map(was_cut, _called_by(node))])
 
     def was_cut(called: str) -> bool:
         if called not in verdicts:
@@ -34,6 +34,24 @@ def compile_between_collectives(library: Any, name: str) -> None:
         return verdicts[called]
 
     was_cut(name)
+
+
+def beyond_xla(library: Any) -> List[str]:
+    """Return the operations in a library that would have to be compiled, and cannot be."""
+    tf.function(tf.negative, jit_compile=True)(0.0)  # XLA registers its kernels at its first use.
+    nodes = (node for each in library.function for node in each.node_def)
+    used = {node.op for node in nodes if not (_is_collective(node) or _called_by(node))}
+    return sorted(
+        name
+        for name in used - {each.signature.name for each in library.function}
+        if not any(
+            "XLA" in k.device_type for k in kernels.get_registered_kernels_for_op(name).kernel
+        )
+    )
+
+
+def _is_collective(node: Any) -> bool:
+    return bool(node.op.startswith("Horovod") or node.name.startswith(OWN_SCOPE))
 
 
 def _called_by(node: Any) -> List[str]:

@@ -43,7 +43,7 @@ def test_a_bad_loss_inside_an_execution_is_placed(launch):
         assert "NaN or infinite on rank 1 at step 6," in rank["error"]
 
 
-@pytest.mark.parametrize("source", [*DEALT, "filter"])
+@pytest.mark.parametrize("source", [*DEALT, "cache and take", "filter"])
 def test_an_epoch_has_every_row_with_its_label(launch, source):
     first, second = by_epoch([rank[source]["epochs"] for rank in launch.seen("loading")])
     assert set(first) == set(second) == set(range(1, ROWS + 1))
@@ -59,10 +59,22 @@ def test_a_rank_loads_only_its_share(launch, source):
 
 
 def test_what_makes_every_rank_load_everything_is_named(launch):
-    assert launch.err.count("loads all of the data") == 1
+    assert launch.err.count("loads all of the data") == 2
+    assert "because its `cache` is followed by `take`" in launch.err
     assert "because of its `filter`. That is 2 times the work" in launch.err
 
 
 def test_batches_that_are_loaded_one_by_one_do_not_repeat_their_draws(launch):
     first, second = by_epoch(launch.seen("draws_in_batches_that_are_loaded_one_by_one"))
     assert len(set(first + second)) == 2 * 23
+
+
+def test_a_step_that_xla_cannot_compile_runs_without_it(launch):
+    (rows,) = by_epoch(launch.seen("a_step_that_xla_cannot_compile"))
+    assert sorted(rows) == list(range(8))
+    assert launch.err.count("XLA cannot compile") == launch.err.count("cannot compile PyFunc,") == 1
+
+
+def test_a_shuffle_that_is_zipped_with_itself_has_two_orders(launch):
+    (matches,) = by_epoch(launch.seen("one_shuffle_zipped_with_itself"))
+    assert sum(matches) < 10

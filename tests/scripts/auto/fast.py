@@ -92,6 +92,13 @@ def xla_runs_if_it_is_asked_for():
     return fitted(X, Y, BATCH, model=model, validation_split=0.2)
 
 
+@trial_on_ranks
+def a_step_that_xla_cannot_compile():
+    watcher = Watcher()
+    watcher.compile("sgd", jit_compile=True)
+    return watcher.epochs(np.arange(8.0), np.arange(8.0), batch_size=2, epochs=1)
+
+
 @trial
 def same_with_steps_per_execution():
     """75 rows are two executions and a short one, whose last step has rows on one rank only."""
@@ -188,6 +195,7 @@ def loading():
         "clips": utils.audio_dataset_from_directory(folder, batch_size=4).map(
             lambda clips, labels: checked(clips * 2**15, labels)
         ),
+        "cache and take": rows.map(load).cache().take(count).shuffle(count).batch(4),
         "filter": rows.map(load).filter(lambda _: True).shuffle(count).batch(4),
     }
     found = {}
@@ -201,6 +209,13 @@ def loading():
 def draws_in_batches_that_are_loaded_one_by_one():
     noise = tf.data.Dataset.range(23).map(lambda _: tf.random.uniform([])).batch(2).shuffle(4)
     return Watcher(lambda batch: batch).epochs(noise)
+
+
+@trial_on_ranks
+def one_shuffle_zipped_with_itself():
+    rows = tf.data.Dataset.range(40).shuffle(40).map(lambda row: row + 1)
+    pairs = tf.data.Dataset.zip((rows, rows)).batch(4)
+    return Watcher(lambda batch: batch[0] == batch[1]).epochs(pairs, epochs=1)
 
 
 run()

@@ -61,7 +61,9 @@ def _with_maps_above(zipped: Any) -> Any:
             loaded += tensors
         return tuple(loaded)
 
-    is_parallel = any(each.kind == "parallel_map" for own in maps for each in own)
+    # Two maps with one seed draw alike only while each takes the rows in order.
+    in_order = [each for own in maps for each in own if each.kind == "map"]
+    is_parallel = len(in_order) < sum(map(len, maps)) and not stages.may_vary(in_order)
     with tf.device("/cpu:0"):
         together = tf.data.Dataset.zip(tuple(branches))
         return to_variant(together.map(load, tf.data.AUTOTUNE if is_parallel else None))
@@ -88,25 +90,29 @@ class Chain:
         has_batch = self._block or any(each.kind in _BATCHES for each in self.moved)
         return stage_of(_top(self.base, _MOVABLE, 0 if has_batch else 1)[1])
 
-    def select(self, choose: Choose, shared: Renewal, private: Renewal, spec: Any) -> Any:
-        """Return the variant of what `choose` picks. `spec` is that of the dataset's elements."""
-        variant = shared.apply(self.base)
-        maps = [each for each in self.moved if each.kind in MAPS]
-        rows = spec = stages.input_specs(maps[0]) if maps else spec
-        is_grouped = False
+    def _rows(self) -> Any:
+        return stages.input_specs(next(each for each in self.moved if each.kind in MAPS))
+
+    def unloaded(self, shared: Renewal, spec: Any) -> Any:
+        """Return a dataset with an element for each choice. `spec` is that of the whole chain."""
+        variant, spec = shared.apply(self.base), self._rows() if self.moved else spec
         for stage in self.moved:
             if stage.kind in _ORDERS:
                 variant = stage.again(input_dataset=variant, **_flat(spec), **shared.changes(stage))
             elif stage.kind in _BATCHES:
                 size, drop = stage.arguments["batch_size"], stage.arguments["drop_remainder"]
-                groups, is_grouped = _grouped(from_variant(variant, spec), size, drop), True
+                groups = _grouped(from_variant(variant, spec), size, drop)
                 variant, spec = to_variant(groups), groups.element_spec
         elements = from_variant(variant, spec)
-        chosen = choose(_grouped(elements, self._block, False) if self._block else elements)
+        return _grouped(elements, self._block, False) if self._block else elements
+
+    def select(self, choose: Choose, shared: Renewal, private: Renewal, spec: Any) -> Any:
+        """Return the variant of what `choose` picks, loaded."""
+        chosen = choose(self.unloaded(shared, spec))
         work = [(each, private.changes(each)) for each in self.moved if each.kind not in _ORDERS]
-        if is_grouped or self._block:
+        if self._block or any(each.kind in _BATCHES for each in self.moved):
             inside = self._needed_in_each_group(work)
-            chosen, work = chosen.flat_map(_loading(rows, work[:inside])), work[inside:]
+            chosen, work = chosen.flat_map(_loading(self._rows(), work[:inside])), work[inside:]
         return _through(to_variant(chosen), work)
 
     def _needed_in_each_group(self, work: List[Tuple[Stage, Any]]) -> int:

@@ -5,14 +5,13 @@ from typing import Any, Dict, List, Optional, Sequence
 
 import tensorflow as tf
 
+from hvdlaunch.rank.auto import compat
 from hvdlaunch.rank.auto.data import stages
 from hvdlaunch.rank.auto.data.choice import Chain, Parts, hindrance
 from hvdlaunch.rank.auto.data.recording import Stage, stage_of
-from hvdlaunch.rank.auto.data.stages import MAPS, Renewal, is_random, stages_of, uses
+from hvdlaunch.rank.auto.data.stages import MAPS, PYTHON, Renewal, stages_of, uses
 from hvdlaunch.rank.tensorflow.sources import Turn
 
-_PYTHON = {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
-_STATEFUL = {*_PYTHON, "ReadVariableOp", "RngReadAndSkip"}
 _FREE = {"Identity", "Const", "Cast", "NoOp"}
 _LOADING = re.compile(r"MapDataset|Generator|PyFunc|Decode|Parse|ReadFile")
 
@@ -31,7 +30,7 @@ class Pipeline:
         self._seeds: Dict[int, Sequence[int]] = {}
         self._chain = Chain(self._variant, may_move=False)
         self.parts: Optional[Parts] = None
-        self.may_vary = is_random(self._stages) or uses(self._stages, _STATEFUL)
+        self.may_vary = stages.may_vary(self._stages)
         self.has_shard = any(stage.kind == "shard" for stage in self._stages)
         self.loads = any(map(_loads, self._stages))
 
@@ -49,7 +48,7 @@ class Pipeline:
     def first_unchanging_element(self) -> Any:
         """Return the first element beneath all stages that draw random numbers or call Python."""
         variant, spec = self._variant, self._spec
-        while is_random(stages_of(variant)) or uses(stages_of(variant), _STATEFUL):
+        while stages.may_vary(list(stages_of(variant))):
             stage = stage_of(variant)
             if not (stage and stages.inputs_of(stage)):
                 return ()
@@ -62,7 +61,7 @@ class Pipeline:
     def move_the_choice_down(self) -> None:
         self._chain, parts = Chain(self._variant), Parts.of(self._variant)
         # Each part reads what is beneath it by itself, and all must find the same there.
-        self.parts = None if parts and uses(stages_of(parts.below.base), _PYTHON) else parts
+        self.parts = None if parts and uses(stages_of(parts.below.base), PYTHON) else parts
 
     def keep_the_choice_on_top(self) -> None:
         self._chain, self.parts = Chain(self._variant, may_move=False), None
@@ -73,15 +72,15 @@ class Pipeline:
 
     @property
     def python_loads_own_rows(self) -> bool:
-        return uses([*self._chain.moved, *self._lowest.moved], _PYTHON)
+        return uses([*self._chain.moved, *self._lowest.moved], PYTHON)
 
     @property
     def python_decides_the_order(self) -> bool:
-        return uses(stages_of(self._lowest.base), _PYTHON)
+        return uses(stages_of(self._lowest.base), PYTHON)
 
     @property
     def python_runs_in_parallel(self) -> bool:
-        return uses((each for each in self._stages if "parallel" in each.kind), _PYTHON)
+        return uses((each for each in self._stages if "parallel" in each.kind), PYTHON)
 
     @property
     def obstacle(self) -> Optional[str]:
@@ -100,6 +99,12 @@ class Pipeline:
             beneath.move_the_choice_down()
             return beneath.obstacle or f"{found or 'of its `cache`'} (until that is full)"
         return f"of its `{stop.kind.rpartition('parallel_')[2]}`"
+
+    def count(self) -> int:
+        """Count the batches, and load as little as it takes."""
+        with tf.device("/cpu:0"):
+            unloaded = self._chain.unloaded(Renewal("count", self._seeds), self._spec)
+            return sum(1 for _ in compat.iterate(unloaded))
 
     def batches(
         self, shared_salt: object, own_salt: object, start: int, turn: Turn, parts: int

@@ -226,7 +226,7 @@ class Dataset(Source):
     """The pass and the batch at which the last read ended."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._pipeline, self.spec = dataset, Pipeline(dataset), dataset.element_spec
+        self._pipeline, self.spec = Pipeline(dataset), dataset.element_spec
         self._pipeline.use_seeds(collectives.gather(self._pipeline.seeds)[0])
         cardinality = int(dataset.cardinality())
         self.length = cardinality if cardinality >= 0 else None
@@ -313,7 +313,7 @@ class Dataset(Source):
     def count(self) -> Optional[int]:
         if self.length is None:
             with world.preserved():
-                return sum(1 for _ in compat.iterate(self._dataset))
+                return self._pipeline.count()
         return self.length
 
 

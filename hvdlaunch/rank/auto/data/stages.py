@@ -11,6 +11,8 @@ from hvdlaunch.rank.tensorflow import reseeding
 from hvdlaunch.shared.seeds import derive
 
 MAPS = ("map", "parallel_map")
+PYTHON = {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
+_STATEFUL = {*PYTHON, "ReadVariableOp", "RngReadAndSkip"}
 to_variant, from_variant = tf.data.experimental.to_variant, tf.data.experimental.from_variant
 
 
@@ -56,6 +58,10 @@ def is_random(stages: Any) -> bool:
     return any(each.is_random for stage in stages for each in functions_of(stage).values())
 
 
+def may_vary(stages: Sequence[Stage]) -> bool:
+    return is_random(stages) or uses(stages, _STATEFUL)
+
+
 def _with_inputs(stage: Stage, replace: Callable[[Any], Any]) -> Dict[str, Any]:
     def one(value: Any) -> Any:
         return replace(value) if stage_of(value) else value
@@ -91,11 +97,20 @@ class Renewal(NamedTuple):
         return changed
 
     def apply(self, variant: Any) -> Any:
-        """A cache keeps what it holds, as it does alone."""
-        stage = stage_of(variant)
-        if not stage or stage.kind == "cache" or not (inputs_of(stage) or self.changes(stage)):
-            return variant
-        return stage.again(**{**_with_inputs(stage, self.apply), **self.changes(stage)})
+        """A cache keeps what it holds. A shuffle that is used twice stays one, with two orders."""
+        made: Dict[int, Any] = {}
+
+        def renewed(variant: Any) -> Any:
+            stage = stage_of(variant)
+            if not stage or stage.kind == "cache" or not (inputs_of(stage) or self.changes(stage)):
+                return variant
+            if id(stage) not in made:
+                made[id(stage)] = stage.again(
+                    **{**_with_inputs(stage, renewed), **self.changes(stage)}
+                )
+            return made[id(stage)]
+
+        return renewed(variant)
 
 
 def seeds_of(stage: Stage) -> List[int]:
