@@ -118,12 +118,12 @@ class Step:
         is_plain = all(isinstance(each, tf.TensorSpec) for each in tf.nest.flatten(spec))
         if is_plain and not tf.config.functions_run_eagerly():
             self._direct = direct_call(self.function)
-        inner = {id(outer): handle for outer, handle in traced.graph.captures}
+        # In the order of their first use, since TensorFlow lists them in another on each run.
+        variables = {id(each.handle): each for each in traced.variables}
         self.written = [
-            each
-            for each in traced.variables
-            if id(each.handle) in inner
-            and any(op.type not in _READS for op in inner[id(each.handle)].consumers())
+            variables[id(outer)]
+            for outer, handle in traced.graph.captures
+            if id(outer) in variables and any(op.type not in _READS for op in handle.consumers())
         ]
         return Merger(self._model, traced.graph)
 

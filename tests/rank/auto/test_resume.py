@@ -45,12 +45,14 @@ def test_a_plain_script_that_dies_in_every_kind_of_fit_ends_as_if_unbroken(local
         "6",
     ]
     straight = local.start(*train, AUTO / "broken.py")
-    broken = local.start(*train, AUTO / "broken.py", "dies").finish(0, seconds=400)
+    broken = local.start(*train, AUTO / "broken.py", "dies").finish(0)
     expected, found = result(straight.finish(0)), result(broken)
     assert "restart 6 of 6" in broken.err
     assert expected["results"]["log"] == [0, 1, 2, 3, 4]
     assert_close(found["results"], expected["results"])
-    assert found["begun"] == [["turn 12", 0]]
+    # A fit that is quicker than a few saves may have no checkpoint, and is then done again.
+    assert found["begun"][-1] == ["turn 12", 0]
+    assert all(name.startswith("turn") for name, _ in found["begun"])
     assert found["loaded"] < 5 < expected["loaded"]
 
 

@@ -112,7 +112,7 @@ def endless():
 
 
 fit("generator", network("sgd"), endless(), steps_per_epoch=6, more=[draws])
-average = tf.Variable(0.0)
+averages = [tf.Variable(0.0) for _ in range(6)]  # which a resume must not mix up
 
 
 class Pair(keras.Model):
@@ -129,12 +129,13 @@ class Pair(keras.Model):
                 loss = sign * tf.reduce_mean(self.parts[1](self.parts[0](batch)) ** 2)
             weights = part.trainable_weights
             optimizer.apply_gradients(list(zip(tape.gradient(loss, weights), weights)))  # noqa: B905
-        average.assign(average * 0.9 + tf.reduce_sum(self.parts[1].weights[0]))
+        for n, average in enumerate(averages):
+            average.assign(average * 0.9 + n + tf.reduce_sum(self.parts[1].weights[0]))
         return {"loss": loss}
 
 
 fit("two optimizers", Pair(), tf.data.Dataset.from_tensor_slices(X).batch(8))
-results["average"] = float(average)
+results["averages"] = list(map(float, averages))
 
 model = network("sgd")
 for turn in range(13):
