@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A plain path, since setuptools' import hook would add 30 ms to every start of Python.
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=compat --editable
 
-.PHONY: demo setup quick test test-cuda lint bench
+.PHONY: demo setup quick test test-further test-cuda lint bench
 
 # On a GPU machine without a CUDA compiler, the demo and the tests make do with a CPU build.
 SETUP := $(BIN)/hvdlaunch setup || $(BIN)/hvdlaunch setup --cpu
@@ -27,6 +27,12 @@ test: .venv/installed-dev
 	$(BIN)/python -m compileall -q hvdlaunch
 	tests/prepare.sh environments
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The long launches that `make test` runs on one Keras only, on the others.
+test-further: .venv/installed-dev
+	tests/prepare.sh system
+	tests/prepare.sh environments
+	$(BIN)/pytest -m further --numprocesses 2 --dist loadfile $(ARGS)
 
 # Compile, link and load Horovod against a CUDA 12 toolkit. No GPU is needed; 15 GB of disk are.
 test-cuda: .venv/installed-dev

@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import os
+import re
 import signal
 import sys
 
@@ -22,6 +23,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The longest files, longest first. Started late, one of them would keep a core busy by itself.
+# Keras 2 is always tried on the library's and --auto's main trials, and on a resume.
+FURTHER = re.compile(
+    r"test_(fast|resume|equivalence)\.py.*\[.*keras2|test_training\.py.*\[.*tf_keras"
+)
 LONGEST = [
     *(
         "resume",
@@ -44,6 +49,8 @@ def pytest_collection_modifyitems(items):
         site = getattr(item, "callspec", None) and item.callspec.params.get("site")
         if {"horovod", "running_cluster"} & set(item.fixturenames) or site not in (None, "local"):
             item.add_marker(pytest.mark.services)
+        if FURTHER.search(item.nodeid):
+            item.add_marker(pytest.mark.further)
     places = {f"test_{name}.py": place for place, name in enumerate(LONGEST)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 

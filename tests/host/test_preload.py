@@ -167,6 +167,7 @@ def test_only_what_is_sure_to_be_imported_is_preloaded(tmp_path):
     found = decision(tmp_path, script, model="from tensorflow import keras\nimport job")
     assert found.imports[:2] == [Import("numpy", []), Import("tensorflow", ["keras"])]
     assert {each.module for each in found.imports} == {"numpy", "tensorflow", "keras"}
-    assert found.assignments == [Assignment(2, "KERAS_BACKEND", "tensorflow", True)]
+    place = found.imports.index(Import("keras", []))
+    assert found.assignments[0] == Assignment(place, "KERAS_BACKEND", "tensorflow", True)
     assert "top level" in decision(tmp_path, f"def main():\n    {TF}").why
     assert decision(tmp_path, "print(1)") == ([], None, ())

@@ -6,6 +6,8 @@ import os
 import numpy as np
 import tensorflow as tf
 
+# At 1 ms, Horovod's polling takes a fifth of the CPU while these ranks trace their steps.
+os.environ.setdefault("HOROVOD_CYCLE_TIME", "4")
 keras = tf.keras
 ROWS, EPOCHS, BASE_RATE = 112, 2, 0.02  # three full global batches of 32, and one of 16
 _random = np.random.RandomState(1)

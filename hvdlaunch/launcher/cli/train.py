@@ -42,6 +42,8 @@ def command(argv: tuple[str, ...], **flags: Any) -> int:
     console = Console()
     is_requeued = False
 
+    parent = os.getppid()
+
     def on_end(outcome: Outcome) -> None:
         nonlocal is_requeued
         if outcome.state == "failed":
@@ -59,7 +61,7 @@ def command(argv: tuple[str, ...], **flags: Any) -> int:
     finally:
         console.flush()
     if is_requeued:
-        batchjob.await_requeue()
+        batchjob.await_requeue(parent)
     return outcome.status
 
 

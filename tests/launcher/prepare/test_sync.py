@@ -73,7 +73,8 @@ def test_results_are_found_and_a_stale_script_is_noticed(head, cluster, horovod)
     there = {"cwd": "/mnt/home/far"}
     said = head.run("train", "-H", "a,b", "--sync", "--auto", "train.py", **there).err
     assert "final.keras is on a; `hvdlaunch fetch`" in said
-    assert "a: fetched 1 file" in head.run("fetch", **there).err
+    assert "b: fetched 0 files" in head.run("fetch", **there).err
+    assert list(project.glob(".hvdlaunch/runs/*/hosts/a/final.keras"))
     assert (
         "no host has a file at nope" in head.run("fetch", "--path", "nope", status=2, **there).err
     )

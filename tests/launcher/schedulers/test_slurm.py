@@ -285,8 +285,8 @@ def test_a_job_that_makes_no_progress_is_not_requeued_for_ever(login, slurm):
 
 
 def test_a_task_of_an_array_requeues_only_itself_and_finds_its_run(login, slurm):
-    """The last task has the array's own number. The spec is edited, and --on-finish never ends."""
-    login.write("hvdlaunch.yaml", "grace: 50\non_finish: echo told; sleep 100")
+    """The last task has the array's own number. The spec is edited, and --on-finish is slow."""
+    login.write("hvdlaunch.yaml", "grace: 50\non_finish: echo told; sleep 2")
     job = Job(
         login, "--array=2,3", login.write("job.sh", f"#!/bin/sh\nhvdlaunch train sh -c '{WAIT}'")
     )

@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+# At 1 ms, Horovod's polling takes a fifth of the CPU while these ranks trace their steps.
+os.environ.setdefault("HOROVOD_CYCLE_TIME", "4")
 keras = tf.keras
 callbacks, layers = keras.callbacks, keras.layers
 ATTEMPT = int(os.environ["HVDLAUNCH_ATTEMPT"])

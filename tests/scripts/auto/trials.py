@@ -12,6 +12,8 @@ import traceback
 import numpy as np
 import tensorflow as tf
 
+# At 1 ms, Horovod's polling takes a fifth of the CPU while these ranks trace their steps.
+os.environ.setdefault("HOROVOD_CYCLE_TIME", "4")
 keras = tf.keras
 KERAS_3 = hasattr(keras, "Variable")
 TIMES = int(sys.argv[1])

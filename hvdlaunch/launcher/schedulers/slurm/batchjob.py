@@ -114,10 +114,16 @@ def has_written_files(job: str, since: float, is_ours: Callable[[str], bool]) ->
     return False
 
 
-def await_requeue() -> None:
-    """Wait for Slurm to end the script. Its next line must not run as if training were done."""
+def await_requeue(parent: int) -> None:
+    """Wait for Slurm to end the script. Its next line must not run as if training were done.
+
+    Slurm's SIGTERM may have come already. `parent` is the process that started this one.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    time.sleep(60)
+    is_the_script = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+    deadline = time.monotonic() + 60
+    while not is_the_script and os.getppid() == parent and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def _requeue(job: str) -> bool:
