@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 keras = tf.keras
-ROUNDS = 7
+ROUNDS = 5
 # layers, width, batch, steps in an epoch, and the options of compile
 MODELS = {
     "without XLA": (6, 256, 128, 60, {"jit_compile": False}),

@@ -1,5 +1,7 @@
 """What makes `--auto` fast must leave its results alone. Two ranks run scripts/auto/fast.py."""
 
+import json
+
 import pytest
 
 from tests.rank.auto.launching import AUTO, assert_close, by_epoch, results_of
@@ -78,3 +80,17 @@ def test_a_step_that_xla_cannot_compile_runs_without_it(launch):
 def test_a_shuffle_that_is_zipped_with_itself_has_two_orders(launch):
     (matches,) = by_epoch(launch.seen("one_shuffle_zipped_with_itself"))
     assert sum(matches) < 10
+
+
+def test_a_divided_cache_and_low_rank_go_on_from_mid_epoch_on_more_ranks(local, horovod):
+    train = "train", "--auto", "--name", "n", "--compression", "lowrank", "--lr-scaling", "none"
+    first = local.run(*train, "-np", "2", AUTO / "cached.py", status=75)
+    second = local.run(*train, "-np", "3", AUTO / "cached.py")
+    lines = [line for rank in range(2) for line in first.lines(rank)]
+    assert any(line.startswith("[1,") for line in lines)
+    lines += [line for rank in range(3) for line in second.lines(rank)[:-1]]
+    for epoch in range(3):
+        seen = [row for own, rows in map(json.loads, lines) if own == epoch for row in rows]
+        assert sorted(seen) == list(range(ROWS))
+    losses = json.loads(second.lines(0)[-1])
+    assert losses[2] < losses[0] / 4

@@ -3,11 +3,13 @@
 import os
 import tempfile
 import wave
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from trials import (
+    KERAS_3,
     TIMES,
     Watcher,
     X,
@@ -88,7 +90,12 @@ def same_under_xla_when_one_update_needs_the_other():
 
 @trial_on_ranks
 def xla_runs_if_it_is_asked_for():
-    model = compiled(None, OnlyUnderXla(), jit_compile=True)
+    if KERAS_3:  # It chooses XLA by itself where it finds a GPU.
+        gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+        with mock.patch.object(tf.config, "list_physical_devices", return_value=[gpu]):
+            model = compiled(None, OnlyUnderXla())
+    else:
+        model = compiled(None, OnlyUnderXla(), jit_compile=True)
     return fitted(X, Y, BATCH, model=model, validation_split=0.2)
 
 
