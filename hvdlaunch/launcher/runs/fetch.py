@@ -38,7 +38,7 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
         )
         for name, place in places.items()
     ]
-    missing, paths = set(paths), [*paths, *_saved_by(run)]
+    asked, missing, paths = paths, set(paths), [*paths, *_saved_by(run)]
     seen: set[tuple[str, str | None]] = set()
     with Cluster() as cluster:
         absent = cluster.try_to_connect(hosts, _LOGIN_SECONDS)
@@ -56,6 +56,10 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
                 target = os.path.join(run.paths.fetched_from(name), relative)
                 # What a shared disk shows here already, or another host has given, is not copied.
                 if (relative, digest) not in seen and digest not in map(checksum, (path, target)):
+                    is_asked = any(_lies_in(path, each, place["workdir"]) for each in asked)
+                    if _is_final(run, target) and not is_asked:
+                        say(f"{name}: {path} has changed since the run ended, so {target} is kept")
+                        continue
                     os.makedirs(os.path.dirname(target), exist_ok=True)
                     with open(target + ".partial", "wb") as file:
                         file.writelines(transfer.download(cluster, name, path))
@@ -66,9 +70,15 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
             say(f"{name}: fetched {count(fetched, 'file')}{where}")
     if missing and not absent:
         raise UsageError(f"no host has a file at {', '.join(sorted(missing))}", "check --path")
-    if not seen:
+    if not (seen or os.path.exists(run.paths.fetched_from(""))):
         say("the run saved nothing that hvdlaunch knows of; name the results with --path")
     return not absent
+
+
+def _is_final(run: Run, copy: str) -> bool:
+    """Tell whether the copy was made after the run's end. A later run may use the same path."""
+    has_ended = run.record["state"] != "running" and os.path.exists(copy)
+    return has_ended and os.path.getmtime(copy) > os.path.getmtime(run.paths.record)
 
 
 def _lies_in(path: str, asked: str, workdir: str) -> bool:

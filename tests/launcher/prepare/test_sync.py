@@ -74,7 +74,10 @@ def test_results_are_found_and_a_stale_script_is_noticed(head, cluster, horovod)
     said = head.run("train", "-H", "a,b", "--sync", "--auto", "train.py", **there).err
     assert "final.keras is on a; `hvdlaunch fetch`" in said
     assert "b: fetched 0 files" in head.run("fetch", **there).err
-    assert list(project.glob(".hvdlaunch/runs/*/hosts/a/final.keras"))
+    (copy,) = project.glob(".hvdlaunch/runs/*/hosts/a/final.keras")
+    (cluster["a"].home / "far/final.keras").write_text("a later run's")
+    assert "has changed since the run ended" in head.run("fetch", **there).err
+    assert copy.read_bytes().startswith(b"PK")
     assert (
         "no host has a file at nope" in head.run("fetch", "--path", "nope", status=2, **there).err
     )
