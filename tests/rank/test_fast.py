@@ -42,6 +42,7 @@ def test_low_rank_keeps_what_it_has_not_sent_through_changes_of_the_loss_scale(f
     assert result["lost"] < 1e-4
     assert result["sent"] > 0.5
     assert result["skipped"]
+    assert not result["inherited"]  # by another optimizer
 
 
 def test_low_rank_goes_on_from_a_checkpoint(found):

@@ -112,11 +112,13 @@ def low_rank():
     before = remember([weight])[0]
     (overflown,) = reduce([tf.constant(own[1] * (np.inf if job.rank else 1))])
     after = remember([weight])[0]
+    (anew,) = reducing("lowrank:2", [weight])([tf.zeros_like(weight)])
     wanted = collectives.mean(tf.constant(own.sum(0)), "wanted").numpy()
     return {
         "rank": int(np.linalg.matrix_rank(mean.numpy().reshape(30, 20))),
         "lost": float(np.abs(sent + before[0].reshape(sent.shape) - wanted).max()),
         "sent": float(np.linalg.norm(sent) / np.linalg.norm(wanted)),
+        "inherited": bool(anew.numpy().any()),
         "skipped": bool(np.isnan(overflown).any()) and all(map(np.array_equal, before, after)),
     }
 

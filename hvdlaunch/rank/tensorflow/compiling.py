@@ -6,6 +6,7 @@ All edges stay, so the step does what it did, in the same order.
 """
 
 import collections
+import functools
 import uuid
 from typing import Any, DefaultDict, Dict, List, Set
 
@@ -38,7 +39,7 @@ def compile_between_collectives(library: Any, name: str) -> None:
 
 def beyond_xla(library: Any) -> List[str]:
     """Return the operations in a library that would have to be compiled, and cannot be."""
-    tf.function(tf.negative, jit_compile=True)(0.0)  # XLA registers its kernels at its first use.
+    _register_kernels()
     nodes = (node for each in library.function for node in each.node_def)
     used = {node.op for node in nodes if not (_is_collective(node) or _called_by(node))}
     return sorted(
@@ -48,6 +49,12 @@ def beyond_xla(library: Any) -> List[str]:
             "XLA" in k.device_type for k in kernels.get_registered_kernels_for_op(name).kernel
         )
     )
+
+
+@functools.lru_cache(maxsize=None)
+def _register_kernels() -> None:
+    """XLA does that at its first use."""
+    tf.function(tf.negative, jit_compile=True)(0.0)
 
 
 def _is_collective(node: Any) -> bool:

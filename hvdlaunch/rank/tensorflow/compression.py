@@ -49,6 +49,8 @@ class _Memory:
         """What this rank has not sent yet, without any loss scale."""
         self.basis = own_variable(basis)
         """The directions of the last update, from which the next is searched."""
+        self.is_taken = False
+        """An optimizer uses it. Another one begins anew, as it does with its momentum."""
 
 
 def _memory_of(weight: Any) -> Optional[_Memory]:
@@ -65,6 +67,7 @@ class _LowRank(Exchange):
     def __init__(self, rank: int, loss_scale: LossScale) -> None:
         super().__init__()
         self._rank, self._loss_scale = rank, loss_scale
+        self._memories: Dict[int, Tuple[Any, _Memory]] = {}
 
     def reduce(self, gradients: Sequence[Any], weights: Sequence[Any], name: str) -> List[Any]:
         pairs = dict(enumerate(zip(gradients, weights)))
@@ -81,13 +84,16 @@ class _LowRank(Exchange):
         return is_dense and 2 * self._rank * (rows + columns) < rows * columns
 
     def _memory(self, weight: Any) -> _Memory:
-        memory, (rows, columns) = _memory_of(weight), _as_matrix(weight)
-        with tf.init_scope():
-            if not memory or memory.basis.shape[1] != self._rank:
-                error = memory.error if memory else tf.zeros([rows, columns])
-                memory = _Memory(error, _first_basis(columns, self._rank))
-                weight.handle.hvdlaunch_memory = memory
-        return memory
+        if id(weight.handle) not in self._memories:
+            stored, (rows, columns) = _memory_of(weight), _as_matrix(weight)
+            memory = stored if stored and not stored.is_taken else None
+            with tf.init_scope():
+                if not memory or memory.basis.shape[1] != self._rank:
+                    error = memory.error if memory else tf.zeros([rows, columns])
+                    memory = _Memory(error, _first_basis(columns, self._rank))
+            memory.is_taken, weight.handle.hvdlaunch_memory = True, memory
+            self._memories[id(weight.handle)] = weight.handle, memory
+        return self._memories[id(weight.handle)][1]
 
     def _approximate(self, pairs: List[Tuple[Any, Any]], plain: List[Any], name: str) -> List[Any]:
         scale = self._loss_scale and tf.cast(self._loss_scale(), tf.float32)

@@ -10,7 +10,7 @@ from hvdlaunch.rank.tensorflow import batches
 
 class Run(NamedTuple):
     rows: Sequence[int] = ()
-    """The rows of each batch."""
+    """The rows of each batch. An empty one counts as 1, since 0 stands for no batch."""
     batches: Sequence[Any] = ()
     lists: Optional[List[Any]] = None
     """In place of `batches`: for each tensor of a batch, a TensorList with that of every batch."""
@@ -55,7 +55,7 @@ def _take(iterator: Any, most: Any) -> Any:
         )
 
     def add(batch: Any, lists: List[Any]) -> List[Any]:
-        tensors = [tf.shape(batches.counted(batch))[0], *tf.nest.flatten(batch)]
+        tensors = [tf.maximum(1, tf.shape(batches.counted(batch))[0]), *tf.nest.flatten(batch)]
         push = tf.raw_ops.TensorListPushBack
         return [push(input_handle=each, tensor=tensor) for each, tensor in zip(lists, tensors)]
 

@@ -61,7 +61,7 @@ def test_a_rank_loads_only_its_share(launch, source):
 
 
 def test_what_makes_every_rank_load_everything_is_named(launch):
-    assert launch.err.count("loads all of the data") == 2
+    assert launch.err.count("loads all of the data") == 4  # Two are for filled caches.
     assert "because its `cache` is followed by `take`" in launch.err
     assert "because of its `filter`. That is 2 times the work" in launch.err
 
@@ -94,3 +94,15 @@ def test_a_divided_cache_and_low_rank_go_on_from_mid_epoch_on_more_ranks(local, 
         assert sorted(seen) == list(range(ROWS))
     losses = json.loads(second.lines(0)[-1])
     assert losses[2] < losses[0] / 2
+
+
+@pytest.mark.parametrize("source", ["labels", "subset", "noise"])
+def test_fit_gets_what_the_script_has_put_in_its_cache(launch, source):
+    ranks = launch.seen("caches_that_the_script_has_filled")
+    (rows,) = by_epoch([rank["seen"][source] for rank in ranks])
+    assert sorted(rows) == sorted(ranks[0]["held"][source])
+
+
+def test_an_empty_batch_in_an_execution_hides_no_other(launch):
+    (rows,) = by_epoch(launch.seen("empty_batches_in_an_execution"))
+    assert sorted(rows) == [*range(4), *range(8, 16)]

@@ -225,4 +225,27 @@ def one_shuffle_zipped_with_itself():
     return Watcher(lambda batch: batch[0] == batch[1]).epochs(pairs, epochs=1)
 
 
+@trial_on_ranks
+def caches_that_the_script_has_filled():
+    teacher, rows = tf.Variable(1.0), tf.data.Dataset.range(1, 100, output_type=tf.float32)
+    sources = {
+        "labels": rows.take(8).map(lambda row: row * teacher),
+        "subset": rows.shuffle(99).take(8).map(lambda row: row + 1),
+        "noise": rows.take(8).map(lambda row: row + tf.random.uniform([])),
+    }
+    sources = {name: each.cache().batch(2) for name, each in sources.items()}
+    held = {name: np.ravel(list(each)).tolist() for name, each in sources.items()}
+    teacher.assign(0)
+    seen = {name: Watcher(lambda rows: rows).epochs(e, epochs=1) for name, e in sources.items()}
+    return {"held": held, "seen": seen}
+
+
+@trial_on_ranks
+def empty_batches_in_an_execution():
+    watcher = Watcher(lambda rows: rows)
+    watcher.compile("sgd", steps_per_execution=4)
+    rows = tf.data.Dataset.range(16).batch(2).map(lambda b: b[(b < 4) | (b > 7)])
+    return watcher.epochs(rows, epochs=1)
+
+
 run()

@@ -231,4 +231,11 @@ def hindrance(variant: Any) -> Optional[str]:
         is_fixed = stage.kind == "shuffle" and not stages.reshuffles(stage)
         if is_fixed or stage.kind in ("repeat", "take", "skip"):
             return f"its `cache` is followed by `{stage.kind}`" + " in a fixed order" * is_fixed
+    # The parts are filled anew, and must hold what the script itself finds in its cache.
+    beneath = list(stages.stages_of(base))
+    is_cut = any(e.kind in ("take", "skip") or e.arguments.get("drop_remainder") for e in beneath)
+    if is_cut and any(map(stages.reshuffles, beneath)):
+        return "its `cache` holds a random choice of rows"
+    if stages.is_random(beneath) or stages.uses(beneath, stages.VARIABLES):
+        return "its `cache` holds what random numbers or variables have made"
     return None

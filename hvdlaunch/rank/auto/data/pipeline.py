@@ -58,8 +58,11 @@ class Pipeline:
         with tf.device("/cpu:0"):
             return () if spec is None else stages.first(variant, spec)
 
-    def move_the_choice_down(self) -> None:
-        self._chain, parts = Chain(self._variant), Parts.of(self._variant)
+    def move_the_choice_down(self, may_divide_a_cache: bool = True) -> None:
+        self._chain, parts = (
+            Chain(self._variant),
+            Parts.of(self._variant) if may_divide_a_cache else None,
+        )
         # Each part reads what is beneath it by itself, and all must find the same there.
         self.parts = None if parts and uses(stages_of(parts.below.base), PYTHON) else parts
 

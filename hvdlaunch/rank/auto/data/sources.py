@@ -247,7 +247,7 @@ class Dataset(Source):
 
     def prepare(self, turn: Turn) -> None:
         pipeline = self._pipeline
-        pipeline.move_the_choice_down()
+        pipeline.move_the_choice_down(not self._draws_in_python)
         if turn.of > 1 and pipeline.python_loads_own_rows:
             with world.preserved():
                 again = pipeline.first_batch()

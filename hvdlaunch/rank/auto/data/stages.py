@@ -12,7 +12,7 @@ from hvdlaunch.shared.seeds import derive
 
 MAPS = ("map", "parallel_map")
 PYTHON = {"PyFunc", "EagerPyFunc", "PyFuncStateless"}
-_STATEFUL = {*PYTHON, "ReadVariableOp", "RngReadAndSkip"}
+VARIABLES = {"ReadVariableOp", "ResourceGather", "RngReadAndSkip"}
 to_variant, from_variant = tf.data.experimental.to_variant, tf.data.experimental.from_variant
 
 
@@ -59,7 +59,7 @@ def is_random(stages: Any) -> bool:
 
 
 def may_vary(stages: Sequence[Stage]) -> bool:
-    return is_random(stages) or uses(stages, _STATEFUL)
+    return is_random(stages) or uses(stages, PYTHON | VARIABLES)
 
 
 def _with_inputs(stage: Stage, replace: Callable[[Any], Any]) -> Dict[str, Any]:
