@@ -92,8 +92,7 @@ def test_a_divided_cache_and_low_rank_go_on_from_mid_epoch_on_more_ranks(local, 
     for epoch in range(3):
         seen = [row for own, rows in map(json.loads, lines) if own == epoch for row in rows]
         assert sorted(seen) == list(range(ROWS))
-    losses = json.loads(second.lines(0)[-1])
-    assert losses[2] < losses[0] / 2
+    assert float(second.lines(0)[-1]) < 0.5
 
 
 @pytest.mark.parametrize("source", ["labels", "subset", "noise"])

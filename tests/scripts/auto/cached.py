@@ -29,6 +29,10 @@ def note(rows):
         print(json.dumps([epochs[-1], rows.tolist()]))
 
 
+def error():
+    return float(tf.reduce_mean((model.net(tf.eye(30)) - tf.eye(30)) ** 2))
+
+
 def stop(batch, logs):
     if os.environ["HVDLAUNCH_ATTEMPT"] == "0" and (epochs[-1], batch) == (1, 16):
         os.kill(os.getpid(), signal.SIGUSR1)
@@ -41,5 +45,6 @@ watch = keras.callbacks.LambdaCallback(
     on_train_batch_begin=stop,
 )
 rows = tf.data.Dataset.range(ROWS).map(lambda row: ROWS - 1 - row).cache().shuffle(ROWS)
-history = model.fit(rows.batch(4), epochs=3, verbose=0, callbacks=[watch]).history
-print(json.dumps(history["error"]))
+before = error()
+model.fit(rows.batch(4), epochs=3, verbose=0, callbacks=[watch])
+print(error() / before)
