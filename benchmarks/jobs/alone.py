@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 keras = tf.keras
-ROUNDS = 5
+ROUNDS, EPOCHS = 3, 4
 # layers, width, batch, steps in an epoch, and the options of compile
 MODELS = {
     "without XLA": (6, 256, 128, 60, {"jit_compile": False}),
@@ -19,7 +19,7 @@ MODELS = {
 
 
 def compare(layers, width, batch, steps, options, source):
-    """Return the round of the median ratio. Each times a whole epoch that follows another."""
+    """Return the quickest whole epoch of each, since other load on the machine only adds time."""
     x = np.random.RandomState(0).randn(batch * steps, width).astype("float32")
     data = (x, x, batch)
     if source == "dataset":
@@ -34,8 +34,8 @@ def compare(layers, width, batch, steps, options, source):
     def timed(fit, model):
         ticks = []
         clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ticks.append(time.time()))
-        fit(model, *data, epochs=2, verbose=0, callbacks=[clock], shuffle=source == "arrays")
-        return 1e3 * (ticks[1] - ticks[0]) / steps
+        fit(model, *data, epochs=EPOCHS, verbose=0, callbacks=[clock], shuffle=source == "arrays")
+        return 1e3 * min(np.diff(ticks)) / steps
 
     ours, plain = made(), made()
     if sys.argv[1] == "library":
@@ -44,7 +44,7 @@ def compare(layers, width, batch, steps, options, source):
         hl.distribute(ours)
     fit = keras.Model.fit
     rounds = [(timed(fit, ours), timed(inspect.unwrap(fit), plain)) for _ in range(ROUNDS)]
-    return sorted(rounds, key=lambda times: times[0] / times[1])[ROUNDS // 2]
+    return np.min(rounds, axis=0).tolist()
 
 
 for name, model in MODELS.items():
