@@ -31,6 +31,14 @@ def alone(site, _):
             yield Row(f"a step, {model}, {source}, {way}", "ms", ours, "Keras", plain, target)
 
 
+def noise(site, _):
+    words = *command("hvdlaunch", 0, 2), *ONE_THREAD, "--auto", JOBS / "noise_cost.py"
+    for line in site.spawn(*words).finish(0, 900).lines(0):
+        if line.startswith("["):
+            model, ours, without = json.loads(line)
+            yield Row(f"a step with the noise scale, {model}", "ms", ours, "without", without, 1.02)
+
+
 def network(site, repeats):
     def timed(compression):
         options = *ONE_THREAD, "--compression", compression
@@ -65,4 +73,4 @@ def start(site, repeats):
 
 
 if __name__ == "__main__":
-    table.main(__doc__, [loading, alone, network, start], hosts=2)
+    table.main(__doc__, [loading, alone, noise, network, start], hosts=2)

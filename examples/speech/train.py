@@ -106,7 +106,7 @@ def main():
     optimizer = keras.optimizers.Adam(rate, global_clipnorm=5.0)
     # XLA would compile the step again for each length of batch.
     model.compile(optimizer, ctc_loss, metrics=[exact], jit_compile=False)
-    hl.distribute(model, scaling="sqrt", warmup_epochs=2)
+    hl.distribute(model, scaling="auto")
 
     callbacks = [hl.Checkpoint(flags.checkpoint_dir)] if flags.checkpoint_dir else []
     model.fit(train, epochs=flags.epochs, validation_data=dev, callbacks=callbacks, verbose=2)

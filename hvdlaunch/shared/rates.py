@@ -5,7 +5,7 @@ from typing import NamedTuple, Optional
 
 from hvdlaunch.errors import HostError, UsageError
 
-SCALINGS = ("linear", "sqrt", "none")
+SCALINGS = ("auto", "linear", "sqrt", "none")
 
 
 class Batch(NamedTuple):
@@ -16,6 +16,9 @@ class Batch(NamedTuple):
     @property
     def effective(self) -> Optional[int]:
         return self.per_rank * self.accumulate * self.ranks if self.per_rank else None
+
+    def split(self, times: int) -> "Batch":
+        return Batch(self.ranks, self.per_rank and self.per_rank // times, self.accumulate * times)
 
     def describe(self) -> str:
         ranks = "{} rank{}".format(self.ranks, "s" * (self.ranks != 1))
@@ -60,22 +63,32 @@ class Scaling(NamedTuple):
     rule: str = "linear"
     base_batch: Optional[int] = None
     """Without one, the rate was tuned for a single rank's batch."""
+    power: float = 0.0
+    """Under `auto`, the factor is the growth to this power. Only a rank knows the optimizer."""
+    share: float = 1.0
+    """Without a base batch, the part of it that a rank now takes in a step."""
 
     @property
     def growth(self) -> float:
         if self.base_batch and self.batch.effective:
             return self.batch.effective / self.base_batch
-        return float(self.batch.ranks * self.batch.accumulate)
+        return self.batch.ranks * self.batch.accumulate * self.share
 
     @property
     def factor(self) -> float:
-        return {"linear": self.growth, "sqrt": math.sqrt(self.growth), "none": 1.0}[self.rule]
+        by_rule = {"linear": self.growth, "sqrt": math.sqrt(self.growth), "none": 1.0}
+        return float(by_rule.get(self.rule, self.growth**self.power))
+
+    def describe_growth(self) -> str:
+        tuned_for = self.base_batch or self.batch.per_rank
+        return f"{self.growth:g} times the base batch" + (f" of {tuned_for}" if tuned_for else "")
 
     def describe(self, base: float, warmup_epochs: float = 0.0) -> str:
+        growth = self.describe_growth()
+        if self.rule == "auto" and self.growth != 1:
+            return f"learning rate {base:g}, to be scaled with its optimizer for {growth}"
         if self.factor == 1:
             return f"learning rate {base:g}, not scaled"
-        tuned_for = self.base_batch or self.batch.per_rank
-        growth = f"{self.growth:g} times the base batch" + (f" of {tuned_for}" if tuned_for else "")
         rule = "linear" if self.rule == "linear" else "square-root"
         text = f"learning rate {base * self.factor:g} = {base:g} x {self.factor:g}"
         text += f" ({rule} scaling for {growth})"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdlaunch.errors import EXIT_DRAINED, LaunchError
-from hvdlaunch.launcher.attempt import hangs, shares, store
+from hvdlaunch.launcher.attempt import hangs, noise, shares, store
 from hvdlaunch.launcher.attempt.diagnosis import SIGNALLED_STATUSES, diagnose
 from hvdlaunch.launcher.attempt.events import (
     RESIZE,
@@ -100,6 +100,8 @@ class Attempt:
             self._await_signal()
         if self.phase == "running":
             self._check_options(None)
+        if self._monitor.noise_scales:
+            self._record(noise.typical(self._monitor.noise_scales))
         if self._signal:  # It may have come while a failure was being cleaned up: do not restart.
             self._cluster.post(self._signal)
         outcome = diagnose(self._plan, self.events, self._output.stderr_tail, self._late_failures)
@@ -246,6 +248,9 @@ class Attempt:
             self._monitor.on_step(rank, report)
             self.progress = self._monitor.progress()
             self._speaker.consider(self._monitor.window)
+            return
+        if isinstance(report, reports.NoiseScale):
+            self._monitor.noise_scales.append(report)
             return
         if isinstance(report, reports.Phase):
             self._meetings.phases[rank] = report

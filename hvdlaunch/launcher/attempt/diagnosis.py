@@ -34,11 +34,12 @@ _VICTIM = re.compile(
     r"|gloo/transport/\S+\] (Connection closed by peer|Read error|Write error|writev|connect)"
     r"|MPI_\w+ failed, see MPI output"
 )
+OUT_OF_MEMORY = "the device ran out of memory: halve --batch-size and double --accumulate"
 _HINTS = (
-    (
-        r"ResourceExhaustedError|CUDA_ERROR_OUT_OF_MEMORY|OOM when allocating",
-        "the device ran out of memory: halve --batch-size and double --accumulate",
-    ),
+    (r"No space left on device|Disk quota exceeded", "free some disk space on that host"),
+    (r"Too many open files", "close files in the script, or raise `ulimit -n` on that host"),
+    # TensorFlow raises this for the two above as well.
+    (r"ResourceExhaustedError|CUDA_ERROR_OUT_OF_MEMORY|OOM when allocating", OUT_OF_MEMORY),
     (r"MemoryError|std::bad_alloc", "the host ran out of memory: run fewer ranks on it"),
     (
         r"GPU is lost|fallen off the bus|CUDA_ERROR_(ECC_UNCORRECTABLE|DEVICE_UNAVAILABLE)",
@@ -56,7 +57,6 @@ _HINTS = (
         r"FileNotFoundError|File not found",
         "that host needs the file too: --sync skips what git ignores, and hl saves on rank 0 only",
     ),
-    (r"No space left on device", "free some disk space on that host"),
 )
 _QUOTED_LINES = 14
 _SIGNS_OF_AN_END = (reports.Raised, reports.Leaving, notices.Exit)

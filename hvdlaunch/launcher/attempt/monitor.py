@@ -5,11 +5,11 @@ from __future__ import annotations
 import statistics
 from typing import Any
 
-from hvdlaunch.launcher.attempt import shares
+from hvdlaunch.launcher.attempt import noise, shares
 from hvdlaunch.launcher.attempt.hangs import describe_ranks, warning_seconds
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.shared.protocol.notices import Pulse
-from hvdlaunch.shared.protocol.reports import Step
+from hvdlaunch.shared.protocol.reports import NoiseScale, Step
 
 _ACTIVE_CORES = 0.05
 _ACTIVE_IO = 50_000  # bytes a second, which a loop that only logs stays below
@@ -37,6 +37,7 @@ class Monitor:
         self._slow: list[int | None] = []
         self.window = shares.Window(plan.size)
         self._latest: Step | None = None
+        self.noise_scales: list[NoiseScale] = []
         self._warned: set[str] = set()
         self.frozen: set[int] = set()
 
@@ -140,6 +141,8 @@ class Monitor:
             known["seconds_left"] = latest.seconds_left
         known["gpu_percent"] = statistics.mean(self._gpu_use.values()) if self._gpu_use else None
         known["time_shares"] = (measured := self.window.shares) and measured._asdict()
+        if self.noise_scales:
+            known |= noise.figures(self.noise_scales[-1])
         known["slow_rank"] = self.slow_rank
         return {name: value for name, value in known.items() if value is not None}
 

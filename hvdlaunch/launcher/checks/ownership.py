@@ -23,6 +23,7 @@ class Ownership:
             "accumulate": batch.accumulate > 1,
             "warmup_epochs": spec.warmup_epochs,
             "lr": plan.lr,
+            "lr_scaling": spec.lr_scaling == "auto",
             "compression": spec.compression not in (None, "none"),
             "batch_size": spec.global_batch_size and not spec.batch_size,
             **{f"data.{name}": True for name in (*spec.data, *spec.eval_data)},
@@ -42,7 +43,9 @@ class Ownership:
         self._unclaimed = {
             name
             for name, wanted in asked.items()
-            if wanted and name not in placeholders and not variable(name).startswith(mentioned)
+            if wanted
+            and name not in placeholders
+            and (name == "lr_scaling" or not variable(name).startswith(mentioned))
         }
 
     def note_applied(self, options: Iterable[str]) -> None:
@@ -55,6 +58,12 @@ class Ownership:
         if "options" in plan.spec.skip_check:
             return []
         refuse_scaling_twice(rate or 0.0, plan.lr, plan.size)
+        if "lr_scaling" in unclaimed:
+            raise HostError(
+                "nothing in the job applies --lr-scaling auto, so the optimizer is not scaled",
+                "add --auto, call hvdlaunch.keras.distribute(model), or put {lr} in the command "
+                "and use --lr-scaling linear or sqrt",
+            )
         warnings = []
         for name in unclaimed:
             flag = "--" + name.replace("_", "-").replace(".", " ")

@@ -6,7 +6,7 @@ import json
 
 import click
 
-from hvdlaunch.launcher.attempt import shares
+from hvdlaunch.launcher.attempt import noise, shares
 from hvdlaunch.launcher.attempt.monitor import describe_progress
 from hvdlaunch.launcher.runs.mirror import open_run
 from hvdlaunch.shared.text import count, printable
@@ -30,6 +30,7 @@ def command(name: str | None, as_json: bool, stacks: bool) -> None:
         f"{status['name']}: {describe_progress(status.get('phase') or status['state'], status)}",
         f"  {count(status['size'], 'rank')}, attempt {status['attempt']}, in {status['run_dir']}",
         measured and f"  a step's time: {shares.describe(measured)}",
+        "  " + noise.describe(status) if "example_worth" in status else None,
         status["report"] and "  " + status["report"],
         status["state"] == "lost" and "  Its launcher is gone, so the hosts have ended its ranks.",
         status.get("stacks"),

@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from hvdlaunch.launcher.attempt.events import Outcome
+from hvdlaunch.launcher.attempt import noise
+from hvdlaunch.launcher.attempt.events import Outcome, messages_in
 from hvdlaunch.launcher.job.restarts import FinishedAttempt
 from hvdlaunch.launcher.spec.model import JobSpec
-from hvdlaunch.shared.protocol.reports import Checkpointing, Saved
+from hvdlaunch.shared.protocol.reports import Checkpointing, NoiseScale, Saved
 
 
 def epilogue(
     spec: JobSpec, folder: str, history: Sequence[FinishedAttempt], outcome: Outcome
 ) -> str:
     text = ""
+    scales = [each for attempt in history for each in messages_in(attempt.events, NoiseScale)]
+    if scales and outcome.state != "failed":
+        text += noise.verdict(noise.typical([e for e in scales if e.growth == scales[-1].growth]))
     if outcome.state == "stopped":
         where = (
             f"--run-dir {spec.run_dir}" if spec.run_dir else f"--name {os.path.basename(folder)}"

@@ -59,7 +59,7 @@ class Planner:
         """A host that joins and fails its checks, or one that is lost meanwhile, is no failure."""
         last, cluster = self.history[-1], self._cluster
         running = {host.name for host in last.plan.hosts}
-        if self._spec.is_elastic and last.outcome.state == "failed":
+        if self._spec.is_elastic and last.has_failed:
             guilty = [] if last.outcome.rank is None else [last.plan.ranks[last.outcome.rank].host]
             for name in last.lost or guilty:
                 self._pool.strike(name)
@@ -91,7 +91,9 @@ class Planner:
             first = so_far[0][0]
             if min(slots, self._most(first)) <= plan.size:
                 return False
-            size = sizes.choose(sizes.freedom_of(so_far), plan.size, min(slots, self._most(first)))
+            size = sizes.choose(
+                sizes.freedom_of(so_far, plan.run.split), plan.size, min(slots, self._most(first))
+            )
             return size.ranks > plan.size
 
         return self._pool.watching(plan, is_better, self._cluster.post)
@@ -126,7 +128,9 @@ class Planner:
 
     def _plan_for(self, hosts: Sequence[HostSpec]) -> LaunchPlan:
         first, last = self.history[0].plan, self.history[-1].plan
-        freedom = sizes.freedom_of([(each.plan, each.events) for each in self.history])
+        freedom = sizes.freedom_of(
+            [(each.plan, each.events) for each in self.history], self._run.identity.split
+        )
         most = min(slots_in(hosts), self._most(first))
         size = sizes.choose(freedom, self._least(), most)
         spec = dataclasses.replace(first.spec, hosts=tuple(hosts), ranks=size.ranks)

@@ -25,6 +25,12 @@ class FinishedAttempt(NamedTuple):
     events: Sequence[Event]
     outcome: Outcome
     saved_further: bool = False
+    is_mended: bool = False
+    """It ran out of memory, and the next attempt has a smaller batch."""
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome.state == "failed" and not self.is_mended
 
     def has(self, kind: type[reports.Report]) -> bool:
         return bool(messages_in(self.events, kind))
@@ -43,7 +49,7 @@ class FinishedAttempt(NamedTuple):
 
 
 def failures(history: Sequence[FinishedAttempt]) -> list[FinishedAttempt]:
-    return [attempt for attempt in history if attempt.outcome.state == "failed"]
+    return [attempt for attempt in history if attempt.has_failed]
 
 
 def has_own_limit(spec: JobSpec) -> bool:

@@ -40,9 +40,10 @@ class Size(NamedTuple):
         return "the effective batch is kept" + " by " * bool(means) + " and ".join(means)
 
 
-def freedom_of(attempts: Sequence[tuple[LaunchPlan, Sequence[Event]]]) -> Freedom:
+def freedom_of(attempts: Sequence[tuple[LaunchPlan, Sequence[Event]]], split: int) -> Freedom:
+    """Each rank's batch must stay divisible by `split`."""
     first = attempts[0][0]
-    batch, used = first.scaling.batch, placeholders_in(first.spec)
+    batch, used = first.unsplit_batch, placeholders_in(first.spec)
     applied = {
         option
         for _, events in attempts
@@ -50,12 +51,14 @@ def freedom_of(attempts: Sequence[tuple[LaunchPlan, Sequence[Event]]]) -> Freedo
         for option in each.options
     }
     batched = [(p, each) for p, events in attempts for each in messages_in(events, reports.Batched)]
-    sizes = [round((each.rows or 0) / plan.run.batch_share) for plan, each in batched]
+    sizes = [round((e.rows or 0) * plan.run.split / plan.run.batch_share) for plan, e in batched]
     rows = math.gcd(*sizes) if sizes and all(sizes) else None
+    rows = batch.per_rank if not sizes and "batch_size" in used else rows
+    can_accumulate = first.spec.auto or "accumulate" in applied | used
     return Freedom(
         batch,
-        can_accumulate=first.spec.auto or "accumulate" in applied | used,
-        rows=batch.per_rank if not sizes and "batch_size" in used else rows,
+        can_accumulate=can_accumulate and all(each.can_accumulate for _, each in batched),
+        rows=rows and rows // math.gcd(rows, split),
         is_global=any(each.is_global for _, each in batched),
     )
 
@@ -81,7 +84,7 @@ def choose(freedom: Freedom, least: int, most: int) -> Size:
 
 
 def resized(spec: JobSpec, first: LaunchPlan, size: Size) -> JobSpec:
-    per_rank = first.scaling.batch.per_rank
+    per_rank = first.unsplit_batch.per_rank
     return dataclasses.replace(
         spec,
         ranks=size.ranks,

@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 
 from hvdlaunch.errors import EXIT_DRAINED, LaunchError
 from hvdlaunch.launcher.attempt.attempt import Attempt
+from hvdlaunch.launcher.attempt.diagnosis import OUT_OF_MEMORY
 from hvdlaunch.launcher.attempt.events import RESIZE, Outcome
 from hvdlaunch.launcher.attempt.output import RankOutput
 from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.debug import DebugLog
-from hvdlaunch.launcher.job import restarts
+from hvdlaunch.launcher.job import memory, restarts
 from hvdlaunch.launcher.job.control import STOP_CAUSE, Control
 from hvdlaunch.launcher.job.epilogue import epilogue
 from hvdlaunch.launcher.job.planner import Planner
@@ -101,6 +102,11 @@ class _Job:
         spec = self._spec
         while True:
             outcome = self._attempt(plan)
+            if outcome.fix == OUT_OF_MEMORY:
+                if self._split_batch():
+                    plan = self._planner.next()
+                    continue
+                outcome = outcome._replace(fix=memory.advice(self.history[-1]))
             may_restart = spec.max_restarts or not restarts.has_own_limit(spec)
             if outcome.state == "failed" and may_restart:
                 if why_not := restarts.why_not_restart(spec, self.history):
@@ -112,6 +118,14 @@ class _Job:
             elif outcome.cause != RESIZE:
                 return outcome
             plan = self._planner.next()
+
+    def _split_batch(self) -> bool:
+        last, times = self.history[-1], memory.further_split(self.history)
+        if times:
+            self._console.warn(memory.describe_split(last, times))
+            self._run.note_split(last.plan.run.split * times)
+            self.history[-1] = last._replace(is_mended=True)
+        return bool(times)
 
     def _attempt(self, plan: LaunchPlan) -> Outcome:
         paths, saved = self._run.paths, self._run.saves.count

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import posixpath
 import re
 from collections import Counter
@@ -11,7 +12,7 @@ from hvdlaunch.errors import UsageError
 from hvdlaunch.launcher.plan.devices import Slots, choose_devices
 from hvdlaunch.launcher.plan.environment import check_variables
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan, RankPlan, RunIdentity
-from hvdlaunch.launcher.plan.placeholders import check_placeholders
+from hvdlaunch.launcher.plan.placeholders import check_placeholders, placeholders_in
 from hvdlaunch.launcher.plan.settings import Settings
 from hvdlaunch.launcher.plan.trainer import check_settings, plan_trainer
 from hvdlaunch.launcher.spec.model import MAX_RANKS, JobSpec
@@ -27,6 +28,14 @@ def check_spec(spec: JobSpec, run: RunIdentity) -> None:
         raise UsageError(
             "--lr cannot be scaled to --global-batch-size without the batch it was tuned for",
             "add --base-batch-size, or --lr-scaling none if the rate already suits that batch",
+        )
+    is_opaque = spec.trainer or ("lr" in placeholders_in(spec) and not spec.auto)
+    if spec.lr_scaling == "auto" and is_opaque:
+        who = spec.trainer.name if spec.trainer else "a command that takes {lr}"
+        raise UsageError(
+            f"--lr-scaling auto needs to see the optimizer, but {who} only gets a rate",
+            "use --lr-scaling linear for SGD, or sqrt for Adam and its kin"
+            + "; a script that calls hl.distribute can take {base_lr}" * (not spec.trainer),
         )
     check_placeholders(spec, has_lr)
     check_variables(spec)
@@ -78,13 +87,19 @@ def make_plan(
     ]
     if run.base_lr and base_lr != run.base_lr:
         notes.append(f"--lr {base_lr:g} replaces this run's base rate of {run.base_lr:g}")
+    scaling = trainer.scaling if trainer else _scaling(spec, run, len(everyone))
+    split = math.gcd(run.split, scaling.batch.per_rank or run.split)
+    if split > 1:
+        notes.append(f"this run has run out of memory, so each rank's batch is split in {split}")
+        scaling = scaling._replace(batch=scaling.batch.split(split))
+    scaling = scaling._replace(share=float(run.batch_share / split))
     return LaunchPlan(
         spec=spec,
-        run=run,
+        run=run._replace(split=split),
         hosts=tuple(hosts),
         ranks=everyone,
         device=devices.kind,
-        scaling=trainer.scaling if trainer else _scaling(spec, run, len(everyone)),
+        scaling=scaling,
         base_lr=base_lr,
         notes=tuple(filter(None, notes)),
         problems=devices.problems + (trainer.problems if trainer else ()),

@@ -52,7 +52,7 @@ def table(plan: LaunchPlan) -> list[str]:
 
 
 def as_json(plan: LaunchPlan) -> dict[str, Any]:
-    batch = plan.scaling.batch
+    batch, is_known = plan.scaling.batch, plan.scaling.rule != "auto"
     return {
         "format": PLAN_FORMAT,
         "size": plan.size,
@@ -62,9 +62,9 @@ def as_json(plan: LaunchPlan) -> dict[str, Any]:
         "global_batch_size": batch.effective,
         "base_batch_size": plan.scaling.base_batch,
         "base_lr": plan.base_lr,
-        "lr": plan.lr,
+        "lr": plan.lr if is_known else None,
         "lr_scaling": plan.scaling.rule,
-        "lr_factor": plan.scaling.factor,
+        "lr_factor": plan.scaling.factor if is_known else None,
         "warmup_epochs": plan.spec.warmup_epochs,
         "hosts": [
             {

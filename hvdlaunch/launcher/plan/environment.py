@@ -90,6 +90,7 @@ def host_environment(
         "between_failures": f"{run.between_failures:.0f}" if run.between_failures else "",
         "checksums": json.dumps(run.checksums) if run.checksums else "",
         "batch_share": "" if run.batch_share == 1 else str(run.batch_share),
+        "batch_split": "" if run.split == 1 else str(run.split),
         "grace": f"{spec.grace:g}" if "grace" in spec.given else "",
         "skip_check": ",".join(spec.skip_check),
         "reduce_on": "cpu" if plan.uses_mig else "",

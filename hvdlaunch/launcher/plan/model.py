@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.shared.protocol.facts import Gpu, HostFacts
-from hvdlaunch.shared.rates import Scaling
+from hvdlaunch.shared.rates import Batch, Scaling
 
 
 class RunIdentity(NamedTuple):
@@ -34,6 +34,8 @@ class RunIdentity(NamedTuple):
     """Those of the training manifests, once the hosts have read them."""
     batch_share: Fraction = Fraction(1)
     """After a resize, the part of its usual batch that a rank takes."""
+    split: int = 1
+    """After running out of memory, that batch is taken in this many steps."""
 
 
 class Problem(NamedTuple):
@@ -119,6 +121,11 @@ class LaunchPlan:
         return len(self.ranks)
 
     @property
+    def unsplit_batch(self) -> Batch:
+        (ranks, per_rank, accumulate), split = self.scaling.batch, self.run.split
+        return Batch(ranks, per_rank and per_rank * split, accumulate // split)
+
+    @property
     def lr(self) -> float | None:
-        """Return the scaled rate, rounded so that 0.1 x 3 is 0.3."""
+        """Return the scaled rate, rounded so that 0.1 x 3 is 0.3. Under `auto`, ranks scale it."""
         return float(f"{self.base_lr * self.scaling.factor:.12g}") if self.base_lr else None

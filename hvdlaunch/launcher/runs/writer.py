@@ -90,7 +90,10 @@ class RunDirectory:
             self._record["progressed_in"] = batchjob.requeues() - 1
         if spec.fresh and not requeued:  # A new identity makes the old checkpoints another run's.
             self._record.update(id=new_id, base_lr=None, base_batch_size=None, trainer=None)
-            self._record["seed"] = None
+            self._record.update(seed=None, split=1)
+        options = [spec.batch_size, spec.accumulate, spec.global_batch_size]
+        if self._record.get("batch_options") != options:  # The user has taken it in hand.
+            self._record.update(batch_options=options, split=1)
         self._seed = None
         if spec.auto and "seed" not in spec.given:
             # A run from before seeds were stored had the seed 0.
@@ -121,6 +124,7 @@ class RunDirectory:
             saved=self.saves.last,
             has_finished=self.saves.has_finished,
             between_failures=history.between_failures(record["attempts"]),
+            split=record.get("split", 1),
         )
 
     @property
@@ -130,6 +134,10 @@ class RunDirectory:
 
     def note_progress(self) -> None:
         self._record["progressed_in"] = batchjob.requeues()
+
+    def note_split(self, split: int) -> None:
+        self._record["split"] = split
+        self._save_record()
 
     @property
     def _attempt(self) -> int:

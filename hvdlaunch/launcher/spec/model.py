@@ -145,7 +145,7 @@ class JobSpec:
     lr_scaling: str = option(
         values.choice(*SCALINGS),
         "|".join(SCALINGS),
-        "How the rate grows with the effective batch.",
+        "How the rate grows with the effective batch. `auto` scales the whole optimizer.",
         default="linear",
     )
     warmup_epochs: float = option(

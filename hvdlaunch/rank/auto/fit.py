@@ -16,6 +16,7 @@ from hvdlaunch.rank.auto.data.sources import Source
 from hvdlaunch.rank.auto.entry import entry_of
 from hvdlaunch.rank.auto.files import disks, lockstep
 from hvdlaunch.rank.auto.joining import join
+from hvdlaunch.rank.auto.rate import Pace
 from hvdlaunch.rank.auto.resuming import AutoCheckpoint, Course
 from hvdlaunch.rank.auto.stepping import TrainStep, Validation
 from hvdlaunch.rank.auto.updates import AutoTraining
@@ -28,7 +29,7 @@ from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.compat import keras
 from hvdlaunch.rank.keras.epochs import KERAS_BATCH_SIZE, FitArguments, run_epochs
 from hvdlaunch.rank.keras.executions import steps_in_one
-from hvdlaunch.rank.keras.training import has_mean_loss, optimizers_of, report_batch
+from hvdlaunch.rank.keras.training import APPLIED, has_mean_loss, optimizers_of
 from hvdlaunch.rank.tensorflow import batches, collectives
 from hvdlaunch.rank.tensorflow.job import batch_share, init
 from hvdlaunch.rank.tensorflow.sharding import Shard
@@ -81,8 +82,9 @@ def _join(model: Any) -> None:
             "fit() cover only that part\n  fix: build them from the whole file, or leave out "
             "--data, since --auto shares out what fit() is given"
         )
-    applied = ["lr", "accumulate", "warmup_epochs", "batch_size", "compression"]
-    channel.report(reports.Applied([*applied, *(f"data.{name}" for name in job.data)]))
+    channel.report(
+        reports.Applied([*APPLIED, "batch_size", *(f"data.{name}" for name in job.data)])
+    )
 
 
 def _seed() -> int:
@@ -100,7 +102,7 @@ def _fit(model: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitS
     rows, held_out = arguments.data()
     source = _source(rows, arguments, arguments.batch_size, arguments.steps_per_epoch, False)
     stack.callback(source.close)
-    dealer = _dealer(training, source, arguments.steps_per_epoch, seed)
+    dealer = _dealer(training, source, arguments, seed)
     validation = (
         None if held_out is None else _validation(training, held_out, arguments, seed, stack)
     )
@@ -121,6 +123,7 @@ def _fit(model: Any, arguments: FitArguments, seed: int, stack: contextlib.ExitS
         def train(epoch: Epoch) -> Any:
             if isinstance(checkpoint, AutoCheckpoint) and not epoch.first_batch:
                 checkpoint.note_epoch()
+            training.learn_epoch(dealer.updates)
             return step.through(epoch, listeners, may_stop)
 
         may_stop = callbacks.may_stop_mid_epoch(listed)
@@ -179,8 +182,8 @@ def _source(
     return source
 
 
-def _dealer(training: AutoTraining, source: Source, limit: Optional[int], seed: int) -> Dealer:
-    job, is_own_part = init(), source.is_own_part()
+def _dealer(training: AutoTraining, source: Source, arguments: FitArguments, seed: int) -> Dealer:
+    job, is_own_part, limit = init(), source.is_own_part(), arguments.steps_per_epoch
     size = source.batch_size or max(collectives.gather(batches.rows_in(source.sample)))
     is_global = state.auto.batch_is_global and has_mean_loss(training.model)
     is_global &= not (job.batch_size or is_own_part) and batches.can_be_cut(source.sample)
@@ -189,9 +192,9 @@ def _dealer(training: AutoTraining, source: Source, limit: Optional[int], seed: 
         rows = max(1, round(size * batch_share()))
     cut = Cut(rows=rows) if rows != size else Cut(split=is_global and job.size > 1)
     if is_global:
-        channel.report(reports.Batched(None, is_global=True))
+        channel.report(reports.Batched(None, is_global=True, size=-(-size // job.size)))
     else:
-        report_batch(rows if batches.can_be_cut(source.sample) else None, training.model)
+        training.report_batch(rows if batches.can_be_cut(source.sample) else None)
     if cut.split:
         say_once(f"--auto: as under MirroredStrategy, the ranks split each batch of {size}")
     if cut and not batches.can_be_cut(source.sample):
@@ -229,7 +232,7 @@ def _dealer(training: AutoTraining, source: Source, limit: Optional[int], seed: 
     )
     scaling = Scaling(used, setting("lr_scaling", "linear"), base)
     per_update = dealer.batches_per_step * training.group
-    training.set_pace(scaling, per_update, -(-(dealer.steps or 0) // training.group))
+    training.set_pace(Pace(scaling, per_update, dealer.updates, arguments.epochs))
     if dealer.steps:
         say_once(
             f"--auto: each rank takes {dealer.steps:,} batch{'es' * (dealer.steps > 1)} in an epoch"

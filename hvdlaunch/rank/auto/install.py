@@ -19,6 +19,7 @@ from hvdlaunch.shared.protocol import reports
 
 _STARTED = "HVDLAUNCH_AUTO_STARTED"
 _MIRRORING = ("MirroredStrategy", "CollectiveAllReduceStrategy", "MultiWorkerMirroredStrategy")
+_WRAPPERS = ("LossScale", "MultiOptimizer")
 _CUSTOM_LOOP = (
     "leave out --auto, and change these lines:\n"
     "    import hvdlaunch.keras as hl                # at the top\n"
@@ -96,7 +97,8 @@ def _intercept(keras: Any) -> None:
         keras.optimizers.Optimizer,
         "apply" if hasattr(keras, "Variable") else "apply_gradients",
     )
-    for kind in (base, *(each for each in base.__subclasses__() if "LossScale" in each.__name__)):
+    wrappers = (e for e in base.__subclasses__() if any(w in e.__name__ for w in _WRAPPERS))
+    for kind in (base, *wrappers):
         setattr(kind, method, _watch_updates(getattr(kind, method)))
 
 

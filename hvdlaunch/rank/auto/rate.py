@@ -6,7 +6,7 @@ Adam's bias correction needs.
 """
 
 import contextlib
-from typing import Any, Dict, Iterator, Optional, Sequence
+from typing import Any, Dict, Iterator, NamedTuple, Optional, Sequence
 
 import tensorflow as tf
 
@@ -15,16 +15,27 @@ from hvdlaunch.rank.hook.settings import given, setting
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import keras, raw
-from hvdlaunch.rank.keras.learning_rate import Schedule, announce, peak, tidy, warmed_on_resume
+from hvdlaunch.rank.keras.learning_rate import Schedule, peak, tidy
+from hvdlaunch.rank.keras.scaling import settings, warmup
+from hvdlaunch.rank.keras.scaling.announcing import announce
 from hvdlaunch.rank.tensorflow.own_variables import own_variable
 from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.shared.rates import Batch, Scaling
 
 
+class Pace(NamedTuple):
+    """What a `fit` tells its optimizers."""
+
+    scaling: Scaling = Scaling(Batch(1))
+    batches_per_update: float = 1.0
+    updates_per_epoch: int = 0
+    epochs: int = 1
+
+
 class ScriptRate:
     def __init__(self, optimizer: Any, gain: float) -> None:
         """`gain` turns the script's rate into --lr."""
-        self._optimizer, self.gain = compat.innermost(optimizer), gain
+        self._optimizer, self.gain = optimizer, gain
         self.scaling = Scaling(Batch(1))
         self._warmup_epochs: float = setting("warmup_epochs", 0.0, float)
         self._warmed = 0.0 if self._warmup_epochs else 1.0
@@ -43,12 +54,18 @@ class ScriptRate:
         self.first = None if callable(written) else tidy(raw(written))
         """The rate with which the script made the optimizer, if that is a number."""
 
-    def begin_fit(
-        self, scaling: Scaling, batches_per_update: float, updates_per_epoch: int
-    ) -> None:
-        self.scaling, self._batches_per_update = scaling, batches_per_update
-        self._base = None
-        self._warmup_updates = max(1, round(self._warmup_epochs * updates_per_epoch))
+    @property
+    def _is_automatic(self) -> bool:
+        return warmup.is_automatic(self.scaling, self._warmup_epochs, "warmup_epochs" in given())
+
+    def begin_fit(self, pace: Pace) -> None:
+        before, self.scaling = self.scaling, settings.suited_to(self._optimizer, pace.scaling)
+        self._base, self._batches_per_update = None, pace.batches_per_update
+        self._warmup_updates = warmup.length(
+            self._warmup_epochs, pace.updates_per_epoch, pace.epochs
+        )
+        if self._is_automatic:
+            self._warmed = warmup.carried_over(self._warmed, before.factor, self.scaling.factor)
         self._publish()
 
     def count_updates(self, count: int) -> None:
@@ -80,7 +97,7 @@ class ScriptRate:
         before = tf.where(count == self._counted, self._updates, tf.cast(guess, count.dtype))
         self._updates.assign(before)
         multiplier = 1.0 if earlier is None else self._multiplier
-        if earlier is not None and self._warmup_epochs:
+        if earlier is not None and (self._warmup_epochs or self._is_automatic):
             multiplier = multiplier + self._ramp[0] * tf.minimum(earlier, self._ramp[1])
         self._scaled.assign(rate * multiplier)
         state.auto.updates = self._updates
@@ -100,6 +117,8 @@ class ScriptRate:
             "base_batch": self.scaling.base_batch,
             "level": float(script_rate(self._optimizer)) * self.gain,
             "warmed": self._warmed,
+            "warmup_updates": self._warmup_updates,
+            "factor": self.scaling.factor,
             "gain": self.gain,
             "updates": int(self._updates),
             "counted": int(self._counted),
@@ -110,7 +129,10 @@ class ScriptRate:
         if "updates" not in stored:
             stored = self._from_version_1(stored)
         self.gain = self.gain if "lr" in given() else stored["gain"]
-        self._warmed = warmed_on_resume(stored, self._warmup_epochs)
+        automatic = self.scaling.factor if self._is_automatic else None
+        self._warmed = warmup.on_resume(stored, self._warmup_epochs, automatic)
+        if automatic and automatic == stored.get("factor"):  # It may have seen an epoch's length.
+            self._warmup_updates = stored["warmup_updates"]
         written = raw(compat.written_rate(self._optimizer))
         if not callable(written):  # Keras 2 does not list it among the optimizer's variables.
             written.assign(stored["level"] / stored["gain"])
@@ -128,11 +150,12 @@ class ScriptRate:
         counter.assign(round(updates * self._batches_per_update))
         return {**stored, "gain": self.gain, "updates": updates, "counted": int(counter)}
 
-    def announce(self) -> None:
+    def announce(self, model: Any) -> None:
         base = own_rate(self._optimizer) * self.gain
         if (self.scaling, base) != self._announced:
             self._announced = self.scaling, base
-            announce(self._optimizer, self.scaling, base, self._warmup_epochs)
+            ramp = round((1 - self._warmed) * self._warmup_updates)
+            announce(self._optimizer, model, self.scaling, base, self._warmup_epochs, ramp)
 
 
 def script_rate(optimizer: Any) -> Any:
@@ -152,7 +175,7 @@ def gain_for(optimizer: Any, callbacks: Sequence[Any], epochs: int) -> float:
     wanted: Optional[float] = setting("base_lr", None, float)
     if not wanted:
         return 1.0
-    own = own_rate(compat.innermost(optimizer))
+    own = own_rate(optimizer)
     for each in callbacks:
         if isinstance(each, keras.callbacks.LearningRateScheduler):
             plans = [
@@ -179,8 +202,8 @@ def outside_fit(optimizer: Any) -> Iterator[None]:
     """An optimizer that has been through `fit` goes on counting its updates."""
     reducer = compat.attached(optimizer)
     with contextlib.ExitStack() as stack:
-        if reducer:
-            stack.enter_context(reducer.rate.applied(1))
+        for rate in reducer.rates if reducer else ():
+            stack.enter_context(rate.applied(1))
         state.applying = True
         try:
             yield

@@ -74,7 +74,7 @@ class _Traced(Executor):
                 counter.assign_add(tf.cast(begun, counter.dtype))
             return logs, values[updates.LOG_WEIGHT]
 
-        steps.build_by_calling(model, source.sample)
+        steps.build_by_calling(model, batches.fitting(source.sample)[0])
         sizes = updates.CONTROLS, 2 * dealer.hand_size
         super().__init__(training, train, source.spec, sizes, dealer.per_execution == 1, salt)
 
@@ -98,7 +98,7 @@ class TrainStep:
 
     def trace(self) -> None:
         dealer, weights = self._dealer, self._class_weight
-        pace = dealer.batches_per_step, dealer.per_execution
+        pace = dealer.batches_per_step, dealer.per_execution, self._training.scaling
         options = self._source.spec, dict(weights or {}), pace
         make = functools.partial(_Traced, self._training, self._source, dealer, weights, self._salt)
         self._traced = self._training.traced("train", options, make)
@@ -117,7 +117,7 @@ class TrainStep:
         if not self._traced:
             self._trace_and_share()
         with world.preserved():
-            proof.prove_one_model(training.model, self._source.sample)
+            proof.prove_one_model(training.model, batches.fitting(self._source.sample)[0])
         self._has_begun = True
 
     def through(self, epoch: Epoch, listeners: Any, may_stop: bool) -> Logs:
@@ -241,9 +241,10 @@ class Validation:
             span = Span(self._seed, self.passes, 0, self._limit, turn, self._source.parts)
             for batch in self._source.read(span):
                 _tell(listeners.on_test_batch_begin, seen)
-                own = step(batch)
-                logs = {name: float(value) for name, value in step_sync.scalars(own).items()}
-                totals.add({}, batches.rows_in(batch), own)
+                for part in batches.fitting(batch):
+                    own = step(part)
+                    logs = {name: float(value) for name, value in step_sync.scalars(own).items()}
+                    totals.add({}, batches.rows_in(part), own)
                 _tell(listeners.on_test_batch_end, seen, logs)
                 seen += 1
             counts = collectives.gather(seen)

@@ -7,17 +7,18 @@ from typing import Any, Callable, Counter, Dict, Iterator, List, Optional, Seque
 
 import tensorflow as tf
 
-from hvdlaunch.rank.auto.rate import ScriptRate, gain_for
+from hvdlaunch.rank.auto.rate import Pace, ScriptRate, gain_for
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat, step_sync, variables
-from hvdlaunch.rank.keras.gradients import Reducer
+from hvdlaunch.rank.keras.gradients import Reducer, all_parts
 from hvdlaunch.rank.keras.resuming import model_state
+from hvdlaunch.rank.keras.scaling import settings
+from hvdlaunch.rank.keras.scaling.announcing import warn_of_few_updates
 from hvdlaunch.rank.keras.training import Choices, Training, accumulation_of
 from hvdlaunch.rank.tensorflow.compression import exchange_for
 from hvdlaunch.rank.tensorflow.exchange import Exchange
 from hvdlaunch.rank.tensorflow.own_variables import OWN_NAME, own_variable
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
-from hvdlaunch.shared.rates import Batch, Scaling
 
 # The places in the variable through which the dealer steers a step.
 GRADIENT_WEIGHT, LOG_WEIGHT, ENDS_UPDATE, BATCHES, PRESENCE, UPDATES_BEFORE = range(6)
@@ -32,9 +33,10 @@ def controls() -> Any:
 
 
 class _WeightedReducer(Reducer):
-    def __init__(self, optimizer: Any, accumulate: int, exchange: Exchange) -> None:
-        super().__init__(optimizer, accumulate, exchange, self._share_state)
-        self.rate = ScriptRate(optimizer, state.auto.gain or 1)
+    def __init__(
+        self, optimizer: Any, accumulate: int, exchange: Exchange, rates: List[ScriptRate]
+    ) -> None:
+        super().__init__(optimizer, accumulate, exchange, self._share_state, rates=rates)
         self.calls: Counter[Any] = collections.Counter()
 
     def _share_state(self) -> None:
@@ -48,8 +50,11 @@ class _WeightedReducer(Reducer):
         self.calls[key] += self._accumulate > 1
         return (*key, self.calls[key])
 
+    def _weight(self) -> Any:
+        return controls()[GRADIENT_WEIGHT]
+
     def _weighted(self, gradients: List[Any]) -> List[Any]:
-        weight = controls()[GRADIENT_WEIGHT]
+        weight = self._weight()
 
         def times(gradient: Any) -> Any:
             if isinstance(gradient, tf.IndexedSlices):
@@ -68,7 +73,9 @@ class _WeightedReducer(Reducer):
 
     def _apply_reduced(self, gradients: List[Any], weights: List[Any]) -> None:
         values = tf.unstack(controls())
-        with self.rate.applied(values[BATCHES], values[UPDATES_BEFORE]):
+        with contextlib.ExitStack() as stack:
+            for rate in self.rates:
+                stack.enter_context(rate.applied(values[BATCHES], values[UPDATES_BEFORE]))
             super()._apply_reduced(gradients, weights)
 
 
@@ -80,16 +87,17 @@ class AutoTraining(Training):
         self.written: List[Any] = []
         """The variables that the train step changes."""
         self._steps: Dict[str, Tuple[Any, Any]] = {}
-        self._pace = Scaling(Batch(1)), 1.0, 1
+        self._pace = Pace()
 
     @property
     def rates(self) -> List[Any]:
-        return [compat.attached(optimizer).rate for optimizer in self.optimizers]
+        return super().rates
 
     def prepare(self, optimizers: Sequence[Any], callbacks: Sequence[Any], epochs: int) -> None:
         """--lr replaces the rate of the script's first optimizer. Others keep their ratio to it."""
         self.group = min(map(accumulation_of, optimizers))
-        state.auto.gain = state.auto.gain or gain_for(optimizers[0], callbacks, epochs)
+        first = all_parts(optimizers[0], self.model)[0]
+        state.auto.gain = state.auto.gain or gain_for(first, callbacks, epochs)
         listed, self.optimizers = self.optimizers, []
         if listed and listed[0] is optimizers[0]:  # It keeps those that its step turned out to use.
             optimizers = variables.distinct([*optimizers, *listed])
@@ -107,16 +115,26 @@ class AutoTraining(Training):
             self._steps[kind] = key, trace()
         return self._steps[kind][1]
 
-    def set_pace(self, scaling: Scaling, batches_per_update: float, updates_per_epoch: int) -> None:
-        self._pace = scaling, batches_per_update, updates_per_epoch
+    def set_pace(self, pace: Pace) -> None:
+        self._pace = pace
         for rate in self.rates:
-            rate.begin_fit(*self._pace)
+            rate.begin_fit(pace)
+        if pace.scaling.rule == "auto":
+            settings.follow_batch_norm()
+        warn_of_few_updates(pace.scaling, pace.updates_per_epoch)
+
+    def learn_epoch(self, updates: int) -> None:
+        """Some data shows its length only when it ends."""
+        if updates and not self._pace.updates_per_epoch:
+            self.set_pace(self._pace._replace(updates_per_epoch=updates))
 
     def _take_over(self, optimizer: Any) -> None:
         if not compat.attached(optimizer):
             accumulate = accumulation_of(optimizer)
             exchange = exchange_for(self.compression, compat.scale_of_gradients(optimizer))
-            compat.attach(optimizer, _WeightedReducer(optimizer, accumulate, exchange))
+            parts = all_parts(optimizer, self.model)
+            rates = [ScriptRate(each, state.auto.gain or 1) for each in parts]
+            compat.attach(optimizer, _WeightedReducer(optimizer, accumulate, exchange, rates))
         self.optimizers.append(optimizer)
 
     @contextlib.contextmanager
@@ -135,7 +153,8 @@ class AutoTraining(Training):
         if all(each is not optimizer for each in self.optimizers):
             with tf.init_scope():  # It is a global, or in a list, where we could not look.
                 self._take_over(optimizer)
-                self.rates[-1].begin_fit(*self._pace)
+                for rate in compat.attached(optimizer).rates:
+                    rate.begin_fit(self._pace)
         reducer = compat.attached(optimizer)
         reducer.original = functools.partial(original, optimizer)
         if tf.executing_eagerly():
@@ -149,8 +168,8 @@ class AutoTraining(Training):
     def announce(self) -> None:
         """A GAN's compile() leaves an optimizer that it never uses."""
         reducers = list(map(compat.attached, self.optimizers))
-        for reducer in [each for each in reducers if each.is_used]:
-            reducer.rate.announce()
+        for rate in [rate for each in reducers if each.is_used for rate in each.rates]:
+            rate.announce(self.model)
 
     def reseed(self, batch: Any) -> None:
         """`randomness.own` gives each generator its key."""

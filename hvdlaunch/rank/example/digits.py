@@ -30,7 +30,7 @@ def main() -> None:
     )
     optimizer = keras.optimizers.SGD(0.03, momentum=0.9)
     model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
-    hl.distribute(model, warmup_epochs=2)
+    hl.distribute(model, scaling="auto")
     job.print(f"{len(table) - HELD_OUT} training rows, {len(train)} batches an epoch on each rank")
     model.fit(train, epochs=EPOCHS, verbose=2)
 

@@ -67,7 +67,7 @@ def _report_exceptions() -> None:
     def excepthook(kind: Any, error: BaseException, trace: Any) -> None:
         text = "".join(traceback.format_exception(kind, error, trace))[-_TRACEBACK_CHARACTERS:]
         if not isinstance(error, LaunchError):
-            channel.report(reports.Raised(text=text))
+            channel.report(reports.Raised(text=text, in_loop=state.is_loop_unfinished))
             previous(kind, error, trace)
             return
         channel.report_error(error, text)

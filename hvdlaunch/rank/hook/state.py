@@ -64,6 +64,8 @@ class RankState:
         self.is_ending = False
         self.loops = 0
         """How many training loops are running."""
+        self.is_loop_unfinished = False
+        """The last loop has not come to its end. An exception has left it, if it is not running."""
         self.checkpoint_stages: Counter[str] = collections.Counter()
         """How many loops have used each checkpoint directory."""
         self.checkpoint_folders: Dict[str, Any] = {}

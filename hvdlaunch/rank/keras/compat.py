@@ -6,7 +6,17 @@ It imports nothing of Horovod, so it can be used while Horovod is being imported
 import contextlib
 import functools
 import inspect
-from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Sequence
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+)
 
 import tensorflow as tf
 
@@ -100,6 +110,16 @@ def innermost(optimizer: Any) -> Any:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
+def is_multiple(optimizer: Any) -> bool:
+    return isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ()))
+
+
+def parts_of(optimizer: Any) -> List[Any]:
+    """Return the optimizers that do the updating. A MultiOptimizer may learn them in `build`."""
+    inner = innermost(optimizer)
+    return list(inner.optimizers) if is_multiple(inner) else [inner]
+
+
 class _Attachment:
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -133,14 +153,21 @@ def iterations(optimizer: Any) -> Any:
 
 
 @contextlib.contextmanager
-def standing_in(optimizer: Any, rate: Any, counter: Any) -> Iterator[None]:
-    """Have the optimizer use these variables in place of its rate and its count of iterations."""
-    own = {name: vars(optimizer)[name] for name in ("_learning_rate", "_iterations")}
-    vars(optimizer).update(_learning_rate=rate, _iterations=counter)
+def swapped(owner: Any, values: Dict[str, Any]) -> Iterator[None]:
+    """Give an object these attributes for a while, unseen by Keras's tracking."""
+    own = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
     try:
         yield
     finally:
-        vars(optimizer).update(own)
+        for name in values.keys() - own.keys():
+            del vars(owner)[name]
+        vars(owner).update(own)
+
+
+def standing_in(optimizer: Any, rate: Any, counter: Any) -> ContextManager[None]:
+    """Have the optimizer use these variables in place of its rate and its count of iterations."""
+    return swapped(optimizer, {"_learning_rate": rate, "_iterations": counter})
 
 
 def show_scheduled_rate(optimizer: Any, rate: Any) -> None:
@@ -220,14 +247,9 @@ def wants_xla(model: Any, step: Any) -> bool:
     return bool(is_asked and not model.run_eagerly)
 
 
-@contextlib.contextmanager
-def without_xla(model: Any) -> Iterator[None]:
+def without_xla(model: Any) -> ContextManager[None]:
     """Keras 2's own setter would throw away the functions that it has traced."""
-    chosen, vars(model)["_jit_compile"] = model.jit_compile, False
-    try:
-        yield
-    finally:
-        vars(model)["_jit_compile"] = chosen
+    return swapped(model, {"_jit_compile": False})
 
 
 def direct_call(function: Any) -> Callable[[List[Any]], Any]:

@@ -1,5 +1,6 @@
 """The library's `fit` and `evaluate`, which drive the model's own train_step and test_step."""
 
+import functools
 from typing import Any, Dict, Optional
 
 import numpy as np
@@ -16,7 +17,7 @@ from hvdlaunch.rank.keras.epochs import (
 )
 from hvdlaunch.rank.keras.executions import Executor, steps_in_one
 from hvdlaunch.rank.keras.metrics import Logs, Totals
-from hvdlaunch.rank.keras.training import Training, report_batch
+from hvdlaunch.rank.keras.training import Training
 from hvdlaunch.rank.tensorflow import batches, collectives, runs, sources
 from hvdlaunch.rank.tensorflow.feed import ShardFeed
 from hvdlaunch.rank.tensorflow.job import init
@@ -42,16 +43,19 @@ def fit(training: Training, *positional: Any, **keywords: Any) -> Any:
 
     feed = ShardFeed(data, training.group, arguments.steps_per_epoch)
     feed.per_execution = steps_in_one(model, training.group, data.sample)
-    report_batch(data.batch_size, model)
-    with training.loop_over(feed, checkpoint) as loop, adapt.scaled_schedules(
+    training.report_batch(data.batch_size)
+    with training.loop_over(feed, checkpoint, arguments.epochs) as loop, adapt.scaled_schedules(
         given, training.rates[0], arguments.epochs
     ):
         may_stop = adapt.may_stop_mid_epoch(given)
-        step = _TrainStep(
-            training, loop, data, arguments.class_weight, may_stop, feed.per_execution
+        trace = functools.partial(
+            _TrainStep, training, loop, data, arguments.class_weight, may_stop, feed.per_execution
         )
+        step, traced_for = trace(), training.scaling
         snapshot = loop.open()
         loop.resume(snapshot)
+        if traced_for.rule == "auto" and training.scaling != traced_for:
+            step = trace()  # The checkpoint has brought another base batch.
         listeners = adapt.for_this_rank(
             model,
             given,
@@ -171,9 +175,10 @@ class Evaluation:
         model.reset_metrics()
         for number, batch in enumerate(self._batches):
             listeners.on_test_batch_begin(number)
-            own = self._step(batch)
-            logs = {name: float(value) for name, value in step_sync.scalars(own).items()}
-            totals.add(logs, batches.rows_in(batch), own)
+            for part in batches.fitting(batch):
+                own = self._step(part)
+                logs = {name: float(value) for name, value in step_sync.scalars(own).items()}
+                totals.add(logs, batches.rows_in(part), own)
             listeners.on_test_batch_end(number, logs)
         logs = totals.over_all_ranks()
         listeners.on_test_end(logs)

@@ -5,6 +5,7 @@ and under loss scaling an overflow on one rank reaches all of them, so all skip 
 set on the instance and not the class, so a saved model names a plain Keras optimizer.
 """
 
+import contextlib
 import functools
 import itertools
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
@@ -14,9 +15,12 @@ import tensorflow as tf
 from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import APPLY, KERAS_3, innermost, keras, raw
+from hvdlaunch.rank.keras.scaling import settings
+from hvdlaunch.rank.keras.scaling.noise import NoiseMeter
 from hvdlaunch.rank.tensorflow import collectives, stopwatch
 from hvdlaunch.rank.tensorflow.exchange import Exchange
 from hvdlaunch.rank.tensorflow.own_variables import own_variable
+from hvdlaunch.rank.training.errors import ScriptError
 
 
 class _Group:
@@ -31,6 +35,7 @@ class _Group:
             [None if g is None else isinstance(g, tf.IndexedSlices) for g in gradients], among
         )
         self.sparse = [True in each and False not in each for each in zip(*forms)]
+        self.meter: Optional[NoiseMeter] = None
         self.present = own_variable(tf.zeros([len(weights)]))
         self.steps = own_variable(0, tf.int64)
         self.sums = [own_variable(tf.zeros_like(raw(w))) for w in weights if steps > 1]
@@ -62,8 +67,17 @@ class Reducer:
         before_first: Callable[[], None] = lambda: None,
         after_update: Callable[[], None] = lambda: None,
         after_pass: Callable[[], None] = lambda: None,
+        rates: Sequence[Any] = (),
     ) -> None:
-        """`after_pass` runs in place of an update while gradients accumulate."""
+        """`after_pass` runs in place of an update while gradients accumulate.
+
+        `rates` scale the optimizer's parts. A plain Horovod script has none, and no noise meter.
+        """
+        self.rates, parts = rates, exchange.size * accumulate
+        self.meter: Optional[NoiseMeter] = None
+        if rates and parts > 1 and exchange.is_exact:
+            is_adaptive = settings.rule_of(compat.parts_of(optimizer)[0]).is_adaptive
+            self.meter = NoiseMeter(parts, is_adaptive, compat.scale_of_gradients(optimizer))
         self._optimizer = optimizer
         self._accumulate = accumulate
         self._exchange = exchange
@@ -125,6 +139,8 @@ class Reducer:
         group.present.assign_add(
             tf.constant([float(not absent) for absent in missing]) * self._presence()
         )
+        if group.meter:
+            group.meter.note_part(gradients, self._weight())
         gradients = self._weighted(gradients)
         if self._accumulate == 1:
             filled = map(group.conform, gradients, map(raw, weights), group.sparse)
@@ -145,10 +161,13 @@ class Reducer:
 
         _cond(self._is_due(group), update, self._after_pass)
 
-    # `--auto` overrides the next five, since its updates differ in their rows and their steps.
+    # `--auto` overrides the next six, since its updates differ in their rows and their steps.
 
     def _key(self, weights: Sequence[Any]) -> Tuple[int, ...]:
         return tuple(map(id, weights))
+
+    def _weight(self) -> Any:
+        return 1.0
 
     def _weighted(self, gradients: List[Any]) -> List[Any]:
         return gradients
@@ -160,7 +179,10 @@ class Reducer:
         return group.steps.assign_add(1) % self._accumulate == 0
 
     def _apply_reduced(self, gradients: List[Any], weights: List[Any]) -> None:
-        self._hand_over(gradients, weights)
+        with contextlib.ExitStack() as stack:
+            for part, rate in zip(compat.parts_of(self._optimizer), self.rates):
+                stack.enter_context(settings.in_update(part, rate.scaling))
+            self._hand_over(gradients, weights)
 
     def _group(self, gradients: Sequence[Any], weights: Sequence[Any]) -> _Group:
         key = self._key(weights)
@@ -176,6 +198,9 @@ class Reducer:
                 self._groups[key] = _Group(
                     name, gradients, weights, self._accumulate, self._exchange.among
                 )
+                if self.meter and len(self._groups) == 1:
+                    self._groups[key].meter = self.meter
+                    self.meter.watch(weights, self._groups[key].sparse)
         return self._groups[key]
 
     def _update(
@@ -186,6 +211,8 @@ class Reducer:
         reduced = self._exchange.reduce(gradients, weights, f"{group.name}_gradient")
         if began is not None:
             stopwatch.add_since(began, reduced)
+        if group.meter:
+            group.meter.note_mean(reduced)
         # Ready with the last gradient, it travels with that and needs no round of its own.
         last = gradients[0].values if isinstance(gradients[0], tf.IndexedSlices) else gradients[0]
         with tf.control_dependencies([last]):
@@ -224,6 +251,18 @@ def build(optimizer: Any, weights: Sequence[Any]) -> None:
         inner = innermost(optimizer)
         if not compat.is_built(inner):
             inner.build(list(weights))
+
+
+def all_parts(optimizer: Any, model: Any) -> List[Any]:
+    """A MultiOptimizer that is given a function knows its parts only once it has been built."""
+    if not compat.parts_of(optimizer):
+        if not model.built:
+            raise ScriptError(
+                "the parts of a MultiOptimizer are not known while the model has no weights",
+                "build the model first, or use an OptimizerMap",
+            )
+        build(optimizer, model.trainable_weights)
+    return compat.parts_of(optimizer)
 
 
 def _cond(condition: Any, then: Callable[[], None], otherwise: Callable[[], None]) -> None:

@@ -11,17 +11,17 @@ from typing import Any, Callable, Dict, Iterator, Optional
 import numpy as np
 import tensorflow as tf
 
-from hvdlaunch.rank.hook.printing import say, say_once, warn_once
+from hvdlaunch.rank.hook.printing import say
 from hvdlaunch.rank.hook.settings import given, setting
 from hvdlaunch.rank.keras import compat
-from hvdlaunch.rank.keras.compat import innermost, keras, raw
+from hvdlaunch.rank.keras.compat import keras, raw
+from hvdlaunch.rank.keras.scaling import settings, warmup
+from hvdlaunch.rank.keras.scaling.announcing import announce, warn_of_few_updates
 from hvdlaunch.rank.tensorflow.job import batch_share, init
 from hvdlaunch.rank.training.errors import ScriptError
 from hvdlaunch.shared.rates import SCALINGS, Batch, Scaling, refuse_scaling_twice
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
-_LARGE_FACTOR = 8
-_ADAPTIVE = ("adam", "rmsprop", "adagrad", "adafactor", "lamb", "lion")
 
 
 class _Scaled(Schedule):  # type: ignore[misc,valid-type]
@@ -62,19 +62,13 @@ def tidy(rate: Any) -> float:
     return float(str(np.float32(rate)))
 
 
-def warmed_on_resume(stored: Dict[str, Any], warmup_epochs: float) -> float:
-    """Return how far the warm-up has come. One that is new, or longer, begins now."""
-    is_new = stored["warmed"] == 1 and warmup_epochs > stored.get("warmup_epochs", warmup_epochs)
-    return 0.0 if is_new else float(stored["warmed"]) if warmup_epochs else 1.0
-
-
 class Rate:
     def __init__(
         self, optimizer: Any, scaling: Optional[str], warmup_epochs: float, first: Optional["Rate"]
     ) -> None:
         """--lr replaces the rate of a model's `first` optimizer. Others keep their ratio to it."""
         job = init()
-        self._optimizer = innermost(optimizer)
+        self._optimizer = optimizer
         self._level, self._multiplier, self._progress, self._increment, self._gain = (
             tf.Variable(0.0, dtype=tf.float64, trainable=False) for _ in range(5)
         )
@@ -90,16 +84,24 @@ class Rate:
             refuse_scaling_twice(self.own, job.lr, job.size)
         if scaling not in (None, *SCALINGS):
             raise ScriptError(f"unknown scaling {scaling!r}", "use one of: " + ", ".join(SCALINGS))
-        planned = job.lr or "lr_scaling" in given()
+        planned = (job.lr and scaling != "auto") or "lr_scaling" in given()
         rule = scaling if scaling and not planned else setting("lr_scaling", "linear")
         self.warmup_epochs = (
             setting("warmup_epochs", 0.0, float) if "warmup_epochs" in given() else warmup_epochs
         )
         batch = Batch(job.size, job.batch_size, job.accumulate)
-        self.scaling = Scaling(batch, rule, setting("base_batch_size", job.batch_size, int))
-        self._announced: Optional[float] = None
+        base_batch = setting("base_batch_size", job.batch_size, int)
+        self.scaling = settings.suited_to(
+            optimizer, Scaling(batch, rule, base_batch, share=float(batch_share()))
+        )
+        self._is_automatic = warmup.is_automatic(
+            self.scaling, self.warmup_epochs, "warmup_epochs" in given()
+        )
+        self.knows_epoch = False
+        self._announced: Any = None
         self._level.assign(self.base)
         self._progress.assign(0.0 if self.warmup_epochs else 1.0)
+        self._increment.assign(1 / warmup.length(0, 0, None))
         self._derive()
 
     def _take_over(self) -> float:
@@ -133,24 +135,23 @@ class Rate:
     def multiplier(self) -> float:
         return float(self._multiplier)
 
-    @property
-    def knows_epoch(self) -> bool:
-        return not self.warmup_epochs or bool(self._increment > 0)
-
-    def set_epoch(self, updates_per_epoch: int, batch_size: Optional[int]) -> None:
+    def set_epoch(
+        self, updates_per_epoch: int, batch_size: Optional[int], epochs: Optional[int] = None
+    ) -> None:
         """Learn what only the data can tell."""
-        if self.warmup_epochs:
-            self._increment.assign(1 / max(1, round(self.warmup_epochs * updates_per_epoch)))
+        self.knows_epoch = True
+        self._increment.assign(1 / warmup.length(self.warmup_epochs, updates_per_epoch, epochs))
         if batch_size:
             batch = self.scaling.batch._replace(per_rank=batch_size)
             base_batch = self.scaling.base_batch or round(batch_size / batch_share())
-            self.scaling = Scaling(batch, self.scaling.rule, base_batch)
+            self.scaling = self.scaling._replace(batch=batch, base_batch=base_batch)
+        warn_of_few_updates(self.scaling, updates_per_epoch)
         self._notice_changes()
         self._derive()
 
     def advance(self) -> None:
         """Advance the warm-up after an update, as part of the graph."""
-        if self.warmup_epochs:
+        if self.warmup_epochs or self._is_automatic:
             self._notice_changes()
             every = getattr(self._optimizer, "gradient_accumulation_steps", None) or 1
             due = tf.cast(self._calls.assign_add(1) % every == 0, tf.float64)
@@ -165,6 +166,9 @@ class Rate:
             self._level.assign(tf.where(self._variable == ours, self._level, theirs))
 
     def _derive(self) -> None:
+        if self._is_automatic:
+            before = float(self._progress), float(self._factor)
+            self._progress.assign(warmup.carried_over(*before, self.scaling.factor))
         self._factor.assign(self.scaling.factor)
         self._publish()
 
@@ -204,6 +208,7 @@ class Rate:
             "level": float(self._level),
             "warmed": float(self._progress),
             "warmup_epochs": self.warmup_epochs,
+            "factor": self.scaling.factor,
         }
 
     def restore(self, state: Dict[str, Any]) -> None:
@@ -217,28 +222,14 @@ class Rate:
             self._level.assign(state["level"])
             if state["base_batch"] and "base_batch_size" not in given():
                 self.scaling = self.scaling._replace(base_batch=state["base_batch"])
-        self._progress.assign(warmed_on_resume(state, self.warmup_epochs))
-        self._derive()
+        automatic = self.scaling.factor if self._is_automatic else None
+        self._progress.assign(warmup.on_resume(state, self.warmup_epochs, automatic))
+        self._factor.assign(self.scaling.factor)
+        self._publish()
 
-    def announce(self) -> None:
-        scaled = self.base * self.scaling.factor
-        if scaled != self._announced:
-            self._announced = scaled
-            announce(self._optimizer, self.scaling, self.base, self.warmup_epochs)
-
-
-def announce(optimizer: Any, scaling: Scaling, base: float, warmup_epochs: float) -> None:
-    """Say the arithmetic, unless the launcher has, and what is risky about it."""
-    job, name, factor = init(), type(optimizer).__name__, scaling.factor
-    warmup_told = warmup_epochs == setting("warmup_epochs", 0.0, float)
-    if not (job.lr and math.isclose(base * factor, job.lr, rel_tol=1e-6) and warmup_told):
-        if not job.batch_size and scaling.batch.ranks == job.size:
-            say_once(scaling.batch.describe())
-        say(scaling.describe(base, warmup_epochs))
-    if scaling.rule == "linear" and factor > 1 and any(kin in name.lower() for kin in _ADAPTIVE):
-        warn_once(f"linear scaling is often too much for {name}\n  fix: use --lr-scaling sqrt")
-    is_constant = not callable(compat.written_rate(optimizer))
-    if factor >= _LARGE_FACTOR and not warmup_epochs and is_constant:
-        warn_once(
-            f"the rate starts at {factor:g} times its base\n  fix: add --warmup-epochs 2 or so"
-        )
+    def announce(self, model: Any) -> None:
+        news = self.base * self.scaling.factor, self.scaling.growth
+        if news != self._announced:
+            self._announced = news
+            ramp = round(float(tf.math.divide_no_nan(1 - self._progress, self._increment)))
+            announce(self._optimizer, model, self.scaling, self.base, self.warmup_epochs, ramp)

@@ -11,9 +11,10 @@ from hvdlaunch.rank.hook.state import state
 from hvdlaunch.rank.keras import compat, guards, proof, step_sync, unbuilt, variables
 from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.compat import innermost, keras
-from hvdlaunch.rank.keras.gradients import Reducer
+from hvdlaunch.rank.keras.gradients import Reducer, all_parts
 from hvdlaunch.rank.keras.learning_rate import Rate
 from hvdlaunch.rank.keras.resuming import model_state
+from hvdlaunch.rank.keras.scaling import settings
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.compression import exchange_for
 from hvdlaunch.rank.tensorflow.feed import ShardFeed
@@ -26,11 +27,9 @@ from hvdlaunch.rank.training.step_status import Requests, StepStatus
 from hvdlaunch.shared import compression
 from hvdlaunch.shared.compression import Compression
 from hvdlaunch.shared.protocol import reports
+from hvdlaunch.shared.rates import Scaling
 
-
-def rate_of(optimizer: Any) -> Any:
-    """Return the optimizer's `Rate`, or None if it is not distributed."""
-    return compat.attached(optimizer)
+APPLIED = ("lr", "lr_scaling", "accumulate", "warmup_epochs", "compression")
 
 
 def optimizers_of(model: Any) -> List[Any]:
@@ -68,12 +67,6 @@ def has_mean_loss(model: Any) -> bool:
     )
     reductions = (getattr(each, "reduction", "mean") for each in tf.nest.flatten(model.loss))
     return is_plain and not {"sum", "none", None} & set(reductions)
-
-
-def report_batch(rows: Optional[int], model: Any, has_own_loop: bool = False) -> None:
-    """Let the launcher resize a batch that the user has left to it, or where that is harmless."""
-    may_change = init().batch_size or (not has_own_loop and has_mean_loss(model))
-    channel.report(reports.Batched(rows if may_change else None))
 
 
 def _compression(own: Optional[str]) -> Compression:
@@ -118,7 +111,11 @@ class Training:
 
     @property
     def rates(self) -> List[Rate]:
-        return [rate_of(optimizer) for optimizer in self.optimizers]
+        return [rate for each in self.optimizers for rate in compat.attached(each).rates]
+
+    @property
+    def scaling(self) -> Scaling:
+        return self.rates[0].scaling
 
     @property
     def learning_rate(self) -> float:
@@ -134,8 +131,8 @@ class Training:
         """
         if not isinstance(data, Shard):
             raise ScriptError("epochs() needs sharded data", "pass it hl.shard(data, batch_size)")
-        self._loop = self.loop_over(ShardFeed(data, self.group), checkpoint)
-        report_batch(data.batch_size, self.model, has_own_loop=True)
+        self._loop = self.loop_over(ShardFeed(data, self.group), checkpoint, epochs)
+        self.report_batch(data.batch_size, can_be_cut=bool(init().batch_size))
         with self._loop as loop:
             everyone = [self, *(other for other, _ in self._others.values())]
             for each in everyone:
@@ -153,7 +150,7 @@ class Training:
             raise ScriptError("check() belongs inside `for epoch in training.epochs(...)`")
         self._loop.loss = loss
 
-    def loop_over(self, feed: ShardFeed, checkpoint: Optional[Checkpoint]) -> Loop:
+    def loop_over(self, feed: ShardFeed, checkpoint: Optional[Checkpoint], epochs: int) -> Loop:
         self.forget_graphs()
         if not feed.is_own_part:
             proof.refuse_stateful_layers(self.model)
@@ -166,7 +163,7 @@ class Training:
             self._others = {n: (alive[n], alive[n].updates()) for n in others}
         unused = [each for each, updates in self._others.values() if not any(updates or ())]
         for rate in [rate for each in [self, *unused] for rate in each.rates]:
-            rate.set_epoch((feed.steps or 0) // self.group, feed.batch_size)
+            rate.set_epoch((feed.steps or 0) // self.group, feed.batch_size, epochs)
         return Loop(self, feed, checkpoint)
 
     def forget_graphs(self) -> None:
@@ -191,7 +188,25 @@ class Training:
 
     def announce(self) -> None:
         for rate in self.rates:
-            rate.announce()
+            rate.announce(self.model)
+
+    def report_batch(self, rows: Optional[int], can_be_cut: bool = True) -> None:
+        """Let the launcher change a batch that the user left to it, or where that is harmless."""
+        may_change = can_be_cut and (init().batch_size or has_mean_loss(self.model))
+        parts = (part for each in self.optimizers for part in compat.parts_of(each))
+        has_own = any(getattr(each, "gradient_accumulation_steps", None) for each in parts)
+        channel.report(reports.Batched(rows if may_change else None, False, rows, not has_own))
+
+    def report_noise(self) -> None:
+        """Of several optimizers, the first that is used speaks for the job."""
+        reducers = [each for each in map(compat.attached, self.optimizers) if each.is_used]
+        meter = reducers[0].meter if reducers else None
+        ratio = meter and meter.estimate()
+        if meter and ratio is not None and init().is_chief:
+            scaling = self.scaling
+            channel.report(
+                reports.NoiseScale(ratio, meter.parts, scaling.growth, scaling.batch.effective)
+            )
 
     def reseed(self, batch: Any) -> None:
         models = [self.model, *(other.model for other, _ in self._others.values())]
@@ -229,56 +244,58 @@ class Training:
         return guards.not_finite(what, step, rate.current, rate.scaling.batch.effective, kept)
 
     def adopt(self, optimizers: Sequence[Any]) -> None:
-        self.optimizers = list(optimizers)
         for optimizer in optimizers:
             accumulate = accumulation_of(optimizer)
             own = getattr(innermost(optimizer), "gradient_accumulation_steps", None)
             self.group = own or accumulate
-            if not rate_of(optimizer):
+            if not compat.attached(optimizer):
                 self._hook(optimizer, accumulate)
-        channel.report(
-            reports.Applied(options=["lr", "accumulate", "warmup_epochs", "compression"])
-        )
+        self.optimizers = list(optimizers)
+        if self.scaling.rule == "auto":
+            settings.follow_batch_norm()
+        channel.report(reports.Applied(APPLIED))
         self.synchronise()
 
     def _hook(self, optimizer: Any, accumulate: int) -> None:
-        choices = self._choices
+        choices, parts, rates = self._choices, all_parts(optimizer, self.model), []
         # Compiling again around the same inner optimizer must not scale it again.
-        inner = innermost(optimizer)
-        if rate_of(inner):
+        if any(map(compat.attached, [innermost(optimizer), *parts])):
             raise ScriptError(
                 "this optimizer is distributed already, and is now wrapped in another",
                 "call hl.distribute after compile(), and compile with a new optimizer each time",
             )
-        rate = Rate(optimizer, choices.scaling, choices.warmup_epochs, self._first_rate)
-        compat.attach(optimizer, rate)
-        self._first_rate = self._first_rate or rate
+        for part in parts:
+            rates.append(Rate(part, choices.scaling, choices.warmup_epochs, self._first_rate))
+            self._first_rate = self._first_rate or rates[0]
+
+        def advance() -> None:
+            for rate in rates:
+                rate.advance()
 
         def before_first() -> None:
             """A loop of the script's own has told us nothing so far."""
-            if not rate.knows_epoch:
-                steps = choices.steps_per_epoch or state.latest_shard_steps
-                if not steps:
+            steps = choices.steps_per_epoch or state.latest_shard_steps
+            for rate in (each for each in rates if not each.knows_epoch):
+                if steps:
+                    rate.set_epoch(-(-steps // self.group), None)
+                elif rate.warmup_epochs:
                     raise ScriptError(
                         "warm-up needs the length of an epoch",
                         "loop over hl.shard(...), or give hl.distribute steps_per_epoch",
                     )
-                rate.set_epoch(-(-steps // self.group), None)
             if not state.loops:
                 self.synchronise()
-                rate.announce()
+                for rate in rates:
+                    rate.announce(self.model)
             elif (
                 self.is_in_a_loop or self.model.run_eagerly
             ):  # fit() shares them once it has traced.
                 self.catch_up()
 
-        Reducer(
-            optimizer,
-            accumulate,
-            exchange_for(self.compression, compat.scale_of_gradients(optimizer)),
-            before_first,
-            rate.advance,
-        ).install()
+        exchange = exchange_for(self.compression, compat.scale_of_gradients(optimizer))
+        reducer = Reducer(optimizer, accumulate, exchange, before_first, advance, rates=rates)
+        compat.attach(optimizer, reducer)
+        reducer.install()
 
     def synchronise(self) -> None:
         """Give every rank the first rank's weights and optimizer state."""

@@ -6,6 +6,7 @@ from typing import Any, List, Optional, Sequence
 import numpy as np
 import tensorflow as tf
 
+from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.training.arrays import pack, unpack
 
@@ -46,6 +47,15 @@ def can_be_cut(batch: Any) -> bool:
 def cut(batch: Any, start: int, stop: int) -> Any:
     with tf.device("/cpu:0"):
         return tf.nest.map_structure(lambda each: None if each is None else each[start:stop], batch)
+
+
+def fitting(batch: Any) -> List[Any]:
+    """Return the batch in as many parts as running out of memory has shown to be needed."""
+    split = setting("batch_split", 1, int)
+    if split == 1 or not can_be_cut(batch):
+        return [batch]
+    rows = -(-rows_in(batch) // split)
+    return [cut(batch, start, start + rows) for start in range(0, rows_in(batch), rows)]
 
 
 def can_be_joined(one: Any, other: Any) -> bool:

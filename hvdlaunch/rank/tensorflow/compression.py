@@ -64,6 +64,8 @@ def _first_basis(columns: int, rank: int) -> Any:
 class _LowRank(Exchange):
     """PowerSGD with error feedback (Vogels, Karimireddy and Jaggi, 2019)."""
 
+    is_exact = False
+
     def __init__(self, rank: int, loss_scale: LossScale) -> None:
         super().__init__()
         self._rank, self._loss_scale = rank, loss_scale

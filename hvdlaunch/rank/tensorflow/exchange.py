@@ -13,6 +13,8 @@ _GROUP_VALUES = 1 << 18
 
 class Exchange:
     dense_device = sparse_device = ""
+    is_exact = True
+    """What it returns is the mean, but for rounding."""
 
     def __init__(self, among: Any = collectives.ALL) -> None:
         self.among = among

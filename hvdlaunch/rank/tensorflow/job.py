@@ -81,6 +81,6 @@ def init(seed: Optional[int] = None) -> Job:
 
 
 def batch_share() -> Fraction:
-    """Return the part of its usual batch that a rank takes, now that the job has been resized."""
-    share: Fraction = setting("batch_share", Fraction(1), Fraction)
+    """Return the part of its usual batch that a rank takes, after a resize or a lack of memory."""
+    share: Fraction = setting("batch_share", Fraction(1), Fraction) / setting("batch_split", 1, int)
     return share

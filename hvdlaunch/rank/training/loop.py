@@ -75,6 +75,7 @@ class Loop:
 
     def __enter__(self) -> "Loop":
         state.loops += 1
+        state.is_loop_unfinished = True
         if self._checkpoint:
             self._signals.listen()
             channel.report(reports.Checkpointing(able=True))
@@ -82,6 +83,7 @@ class Loop:
 
     def __exit__(self, kind: Any, *_: object) -> None:
         state.loops -= 1
+        state.is_loop_unfinished = bool(kind or state.loops)
         if self._checkpoint and kind in (None, GeneratorExit):
             channel.report(reports.Checkpointing(able=False))
         if kind is not SystemExit:
@@ -181,6 +183,7 @@ class Loop:
                 break
             asked = time.monotonic()
         trainee.average_statistics()
+        trainee.report_noise()
         if not self.is_in_fit:
             self.end_batches()
 
@@ -200,6 +203,7 @@ class Loop:
         if has_passed(period) or before < _FIRST_CHECKSUM <= trainee.step:
             trainee.average_statistics()
             self._check_weights()
+            trainee.report_noise()
         if not (feed.is_at_end or self.stopped):  # Else the epoch's end sees to it.
             self._boundary(self._owes_a_save, status.drain)
 

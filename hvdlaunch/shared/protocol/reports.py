@@ -72,6 +72,22 @@ class Batched(Report):
     """The rows of a rank's batch, if that can be cut to another size."""
     is_global: bool = False
     """The ranks split each of the script's batches, so their number does not matter."""
+    size: Optional[int] = None
+    """The rows of a rank's batch, in any case."""
+    can_accumulate: bool = True
+    """Not if an optimizer does so by itself."""
+
+
+class NoiseScale(Report):
+    """The gradient noise scale, in terms that need no batch size."""
+
+    in_batches: float
+    """As a multiple of the effective batch."""
+    parts: int
+    """Ranks times accumulation."""
+    growth: float
+    """The effective batch over the base batch."""
+    effective: Optional[int]
 
 
 class Checkpointed(Report):
@@ -103,6 +119,8 @@ class Raised(Report):
 
     text: str
     known: Optional[KnownError] = None
+    in_loop: bool = False
+    """It came from within a training loop of hvdlaunch's."""
 
 
 class Hooked(Report):

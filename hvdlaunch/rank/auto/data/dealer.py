@@ -131,6 +131,11 @@ class Dealer:
         count = self.batches_per_epoch
         return count and int(np.ceil(count / self.batches_per_step))
 
+    @property
+    def updates(self) -> int:
+        """Count those of an epoch, or return 0 if that is not known yet."""
+        return -(-(self.steps or 0) // self._group)
+
     def count(self) -> None:
         if not self.batches_per_epoch:
             self._counted = max(collectives.gather(self._source.count() or 0)) or None

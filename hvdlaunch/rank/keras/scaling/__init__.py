@@ -1,0 +1,1 @@
+"""`--lr-scaling auto`, and the gradient noise scale that tells how far a batch can grow."""
