@@ -1,4 +1,4 @@
-"""Each optimizer under `--lr-scaling auto`, under the other rules, and with one part left out.
+"""Each optimizer under `--lr-scaling auto`, under the other rules, and with one part changed.
 
 python -m benchmarks.rules [OPTIMIZER...]
 
@@ -37,6 +37,9 @@ OPTIMIZERS = {
     "ScheduleFreeAdamW": (0.005, {}),
 }
 
+# Decay factors that `auto` leaves alone, because of this benchmark.
+REJECTED = {"Lamb": ["beta_1"], "Lion": ["beta_1"], "Muon": ["momentum"], "Adadelta": ["rho"]}
+
 
 def data():
     random = np.random.RandomState(0)
@@ -71,18 +74,20 @@ def mean(name, scaling, batch=BASE * GROWTH):
 
 def main():
     os.environ["HVDLAUNCH_BASE_BATCH_SIZE"] = str(BASE)
-    print("| Optimizer | Base | `auto` | `linear` | `sqrt` | `auto`, leaving one alone |")
+    print("| Optimizer | Base | `auto` | `linear` | `sqrt` | `auto`, with one part changed |")
     print("|---" * 6 + "|")
     for name in sys.argv[1:] or OPTIMIZERS:
-        rule, without = rules.RULES[name], []
-        for setting in (
-            each for each in rule.changes if "beta" in each or each in ("rho", "momentum")
-        ):
-            fewer = {each: change for each, change in rule.changes.items() if each != setting}
-            with mock.patch.dict(rules.RULES, {name: rule._replace(changes=fewer)}):
-                without.append(f"`{setting}` {mean(name, 'auto')}")
+        rule, decay, varied = rules.RULES[name], rules.RULES["Adam"].changes["beta_2"], []
+        variants = {
+            f"without `{setting}`": {n: c for n, c in rule.changes.items() if n != setting}
+            for setting, change in rule.changes.items()
+            if change is decay
+        } | {f"with `{each}`": rule.changes | {each: decay} for each in REJECTED.get(name, ())}
+        for title, changes in variants.items():
+            with mock.patch.dict(rules.RULES, {name: rule._replace(changes=changes)}):
+                varied.append(f"{title} {mean(name, 'auto')}")
         scaled = [mean(name, each) for each in ("auto", "linear", "sqrt")]
-        cells = [name, mean(name, "none", BASE), *scaled, ", ".join(without)]
+        cells = [name, mean(name, "none", BASE), *scaled, ", ".join(varied)]
         print("| " + " | ".join(cells) + " |", flush=True)
 
 

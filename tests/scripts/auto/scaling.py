@@ -31,7 +31,7 @@ SETTINGS = {
         "initial_accumulator_value": (1.6, 0.1),
         "weight_decay": (0.1, 0.4),
     },
-    "Lion": {"learning_rate": (0.01, 0.02), "beta_1": (0.9, 0.6561), "beta_2": (0.8, 0.4096)},
+    "Lion": {"learning_rate": (0.01, 0.02), "beta_1": (0.9, 0.9), "beta_2": (0.8, 0.4096)},
 }
 
 

@@ -53,17 +53,16 @@ class Rule(NamedTuple):
 _ADAM = Rule(0.5, {"beta_1": _decay, "beta_2": _decay, "epsilon": _beside_root})
 RULES = {
     "SGD": Rule(1, {}, is_adaptive=False),
-    **dict.fromkeys(("Adam", "AdamW", "Adamax", "Nadam", "Lamb"), _ADAM),
+    **dict.fromkeys(("Adam", "AdamW", "Adamax", "Nadam"), _ADAM),
+    # Lamb, Lion and Muon give every update the same size, and did worse with less momentum.
+    "Lamb": Rule(0.5, {"beta_2": _decay, "epsilon": _beside_root}),
+    "Lion": Rule(0.5, {"beta_2": _decay}),
+    "Muon": Rule(0.5, {"adam_beta_1": _decay, "adam_beta_2": _decay, "epsilon": _beside_root}),
     "RMSprop": Rule(0.5, {"rho": _decay, "epsilon": _under_root}),
-    "Adadelta": Rule(0.5, {"rho": _decay}),
+    "Adadelta": Rule(0.5, {}),
     "Adagrad": Rule(0, {}, sums=True),
     "Ftrl": Rule(0, {"l2_shrinkage_regularization_strength": _times}, sums=True),
     "Adafactor": Rule(0.5, {"epsilon_1": _under_root}),
-    "Lion": Rule(0.5, {"beta_1": _decay, "beta_2": _decay}),
-    "Muon": Rule(
-        0.5,
-        {"momentum": _decay, "adam_beta_1": _decay, "adam_beta_2": _decay, "epsilon": _beside_root},
-    ),
     # Its beta_1 mixes two sets of weights, and is no decay.
     "ScheduleFreeAdamW": Rule(
         0.5, {"beta_2": _decay, "epsilon": _beside_root, "warmup_steps": _updates}
