@@ -81,7 +81,7 @@ def main():
         variants = {
             f"without `{setting}`": {n: c for n, c in rule.changes.items() if n != setting}
             for setting, change in rule.changes.items()
-            if change is decay
+            if "beta" in setting or setting == "rho"
         } | {f"with `{each}`": rule.changes | {each: decay} for each in REJECTED.get(name, ())}
         for title, changes in variants.items():
             with mock.patch.dict(rules.RULES, {name: rule._replace(changes=changes)}):

@@ -24,7 +24,7 @@ import numpy as np
 from benchmarks.rig import JOBS
 from benchmarks.speech import EXAMPLE
 
-TASKS = ("convnet", "transformer", "speech")
+TASKS = ("convnet", "transformer-4", "transformer-12", "speech")
 WAYS, SEEDS, GROWTH = ("base", "auto", "linear", "sqrt"), (0, 1, 2), "16"
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 
@@ -59,7 +59,12 @@ def train(data, features, task, way, seed):
         files = [f"--{name}_files={data / name}.csv" for name in ("train", "dev", "test")]
         options += [EXAMPLE, *files]
     else:
-        options += ["--auto", JOBS / "tasks.py", task, *[features] * (task == "convnet")]
+        options += [
+            "--auto",
+            JOBS / "tasks.py",
+            *task.split("-"),
+            *[features] * (task == "convnet"),
+        ]
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "hvdlaunch", "train", *options]
         done = subprocess.run(
@@ -82,7 +87,7 @@ def plot(runs, path):
     import matplotlib.pyplot as plt
 
     plt.rcParams["svg.fonttype"] = "none"
-    figure, row = plt.subplots(1, len(runs), figsize=(10, 3.3), layout="constrained", squeeze=False)
+    figure, row = plt.subplots(1, len(runs), figsize=(12, 3.3), layout="constrained", squeeze=False)
     for axes, (task, ways) in zip(row[0], runs.items(), strict=True):
         for way, own in ways.items():
             by_epoch = list(zip(*(run["curve"] for run in own), strict=False))

@@ -1,4 +1,4 @@
-"""Plain Keras scripts for one GPU: `tasks.py convnet FEATURES.npz` or `tasks.py transformer`."""
+"""Plain Keras scripts for one GPU: `tasks.py convnet FEATURES.npz` or `tasks.py transformer EPOCHS`."""
 
 import sys
 
@@ -26,10 +26,10 @@ def convnet(path):
     )
 
 
-def transformer():
+def transformer(epochs):
     """Sort 12 symbols out of 32."""
     x = np.random.RandomState(0).randint(32, size=(34000, 12))
-    batch, epochs, held, width = 16, 4, 2000, 32
+    batch, epochs, held, width = 16, int(epochs), 2000, 32
     symbols = keras.Input((12,), dtype="int32")
     places = keras.ops.zeros_like(symbols) + np.arange(12, dtype="int32")
     at = layers.Embedding(32, width)(symbols) + layers.Embedding(12, width)(places)

@@ -19,6 +19,11 @@ def test_an_epoch_decays_the_weights_as_much_and_two_growths_make_one(name):
     assert rule.scaled(rule.scaled(own, 2), 3) == pytest.approx(scaled)
 
 
+@pytest.mark.parametrize(("own", "k", "used"), [(0.9, 2, 0.81), (0.9, 16, 0.65), (0.5, 4, 0.5)])
+def test_adam_keeps_some_momentum(own, k, used):
+    assert RULES["Adam"].scaled({"beta_1": own}, k) == {"beta_1": pytest.approx(used)}
+
+
 def test_every_optimizer_of_keras_has_a_rule_whose_settings_exist(horovod, local):
     script = (
         "import keras\n"

@@ -6,11 +6,17 @@ The aim is that an epoch does what it did at the base batch. docs/scaling.md has
 from typing import Any, Callable, Dict, NamedTuple, Sequence, Tuple
 
 Change = Callable[[Any, float], Any]
+_LEAST_MOMENTUM = 0.65
 
 
 def _decay(value: Any, k: float) -> Any:
     """An average then forgets over the same number of examples."""
     return value**k
+
+
+def _momentum(value: Any, k: float) -> Any:
+    """It must still average about three updates. With none left, a transformer did worse."""
+    return max(_decay(value, k), min(value, _LEAST_MOMENTUM))
 
 
 def _beside_root(value: Any, k: float) -> Any:
@@ -50,14 +56,14 @@ class Rule(NamedTuple):
         return {name: changes[name](settings[name], k) for name in present}
 
 
-_ADAM = Rule(0.5, {"beta_1": _decay, "beta_2": _decay, "epsilon": _beside_root})
+_ADAM = Rule(0.5, {"beta_1": _momentum, "beta_2": _decay, "epsilon": _beside_root})
 RULES = {
     "SGD": Rule(1, {}, is_adaptive=False),
     **dict.fromkeys(("Adam", "AdamW", "Adamax", "Nadam"), _ADAM),
     # Lamb, Lion and Muon give every update the same size, and did worse with less momentum.
     "Lamb": Rule(0.5, {"beta_2": _decay, "epsilon": _beside_root}),
     "Lion": Rule(0.5, {"beta_2": _decay}),
-    "Muon": Rule(0.5, {"adam_beta_1": _decay, "adam_beta_2": _decay, "epsilon": _beside_root}),
+    "Muon": Rule(0.5, {"adam_beta_1": _momentum, "adam_beta_2": _decay, "epsilon": _beside_root}),
     "RMSprop": Rule(0.5, {"rho": _decay, "epsilon": _under_root}),
     "Adadelta": Rule(0.5, {}),
     "Adagrad": Rule(0, {}, sums=True),
