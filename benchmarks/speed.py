@@ -39,6 +39,13 @@ def noise(site, _):
             yield Row(f"a step with the noise scale, {model}", "ms", ours, "without", without, 1.02)
 
 
+def guards(site, _):
+    words = *command("hvdlaunch", 0, 2), *ONE_THREAD, JOBS / "watch_cost.py"
+    for line in site.spawn(*words).finish(0, 900).lines(0):
+        model, ours, without = json.loads(line)
+        yield Row(f"a Horovod script's step, {model}", "ms", ours, "less the guards", without, 1.01)
+
+
 def network(site, repeats):
     def timed(compression):
         options = *ONE_THREAD, "--compression", compression
@@ -73,4 +80,4 @@ def start(site, repeats):
 
 
 if __name__ == "__main__":
-    table.main(__doc__, [loading, alone, noise, network, start], hosts=2)
+    table.main(__doc__, [loading, alone, noise, guards, network, start], hosts=2)

@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 # The longest files, longest first. Started late, one of them would keep a core busy by itself.
 # Keras 2 is always tried on the library's and --auto's main trials, and on a resume.
 FURTHER = re.compile(
-    r"test_(fast|resume|equivalence|scaling)\.py.*\[.*keras2|test_training\.py.*\[.*tf_keras"
+    r"test_(fast|resume|equivalence|scaling)\.py.*\[.*keras2|test_right_scripts.*keras2|test_training\.py.*\[.*tf_keras"
 )
 LONGEST = [
     *(

@@ -1,4 +1,4 @@
-"""Plain Keras scripts for one GPU: `tasks.py convnet FEATURES.npz` or `tasks.py transformer EPOCHS`."""
+"""Scripts for one GPU: `tasks.py convnet FEATURES.npz` or `tasks.py transformer EPOCHS`."""
 
 import sys
 

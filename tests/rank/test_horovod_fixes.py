@@ -30,7 +30,3 @@ def test_a_failure_inside_elastic_run_fails_the_job(launch):
     report = launch.err.rpartition("error: ")[2]
     assert report.startswith("rank 1 on localhost raised an exception")
     assert "a failure that Horovod would swallow" in report
-
-
-def test_a_fit_that_averages_nothing_is_pointed_out(launch):
-    assert "is not distributed, so each rank trains a model of its own" in launch.err

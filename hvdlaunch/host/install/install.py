@@ -1,4 +1,4 @@
-"""The order of a set-up: TensorFlow, then Horovod, then mpi4py."""
+"""The order of a set-up: TensorFlow, then Horovod, then mpi4py and Keras 2."""
 
 import glob
 import os
@@ -8,6 +8,7 @@ from typing import NamedTuple, Optional, Sequence
 
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.host.install import cuda
+from hvdlaunch.host.install.keras import check_keras, choose_keras
 from hvdlaunch.host.install.mpi4py import install_mpi4py
 from hvdlaunch.host.install.recipe import Recipe, recipe_for, require_build_tools, require_mpi
 from hvdlaunch.host.install.steps import Steps
@@ -24,6 +25,8 @@ class SetupOptions(NamedTuple):
     """None means: build for GPUs if this machine has one."""
     architectures: Sequence[int] = ()
     mpi: bool = False
+    keras: int = 0
+    """0 keeps the environment's choice."""
 
 
 def prepare(target: Target, steps: Steps, options: SetupOptions) -> Recipe:
@@ -36,6 +39,7 @@ def prepare(target: Target, steps: Steps, options: SetupOptions) -> Recipe:
             f"`import tensorflow` finds {installed['location']}, which no package installed",
             "remove or rename it",
         )
+    check_keras(options.keras, installed["version"] if installed else options.tensorflow)
     gpu = cuda.has_gpu() if options.gpu is None else options.gpu
     if gpu and installed and not installed["build"]["cuda"] and not options.gpu:
         steps.say(
@@ -63,6 +67,7 @@ def finish(recipe: Recipe, target: Target, steps: Steps, options: SetupOptions) 
         target.pip("installing Horovod", ["install", wheel_for(recipe, target, steps)])
     if options.mpi:
         install_mpi4py(recipe, target, steps)
+    choose_keras(options.keras, target, steps)
 
 
 def _install_tensorflow(target: Target, steps: Steps, options: SetupOptions, gpu: bool) -> None:

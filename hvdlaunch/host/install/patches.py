@@ -34,6 +34,12 @@ _ALWAYS = [
         "  assert(global_context.IsEnabled());\n  gloo_iface_ = global_context.gloo_iface_;\n",
     ),
     Patch(
+        "have the stall check name the missing ranks under Gloo, where it saw no ranks at all",
+        "horovod/common/gloo/gloo_controller.cc",
+        "global_ranks_.reserve(size_);",
+        "global_ranks_.resize(size_);",
+    ),
+    Patch(
         "find libraries beside the installed package, so that one wheel serves many environments",
         _TARGET,
         _NAME_LIBRARY,

@@ -55,6 +55,7 @@ class Target:
         facts = json.loads(answer.splitlines()[-1])
         self.python = facts["executable"]
         self.version: str = facts["version"]
+        self.prefix: str = facts["prefix"]
         self.abi: str = facts["abi"]
         self.packages: Dict[str, Dict[str, Any]] = facts["packages"]
 

@@ -43,6 +43,8 @@ def gather(question: GatherFacts) -> HostFacts:
         python=from_native(sys.executable),
         python_version=python["version"],
         packages=found,
+        has_chosen_keras_2=os.path.exists(os.path.join(sys.prefix, packages.KERAS_2_MARK)),
+        legacy_keras=env.get("TF_USE_LEGACY_KERAS"),
         nvidia_hardware=gpus.nvidia_hardware,
         has_nvidia_smi=gpus.has_nvidia_smi,
         gpus=gpus.usable,

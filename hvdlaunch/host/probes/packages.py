@@ -13,6 +13,8 @@ import sys
 from importlib.machinery import PathFinder
 from typing import Any, Dict, List, Optional
 
+KERAS_2_MARK = "hvdlaunch-keras-2"
+"""A file at the top of an environment whose jobs get tf_keras."""
 _METADATA = re.compile(r"(?P<name>[^-]+)-(?P<version>[^-]+?)(-py[\d.]+)?\.(dist|egg)-info")
 _PROVIDERS = {
     "tensorflow": r"(nvidia_|intel_)?(tensorflow|tf_nightly)(_(cpu|gpu|rocm|macos|aarch64))?",
@@ -108,9 +110,11 @@ _BUILDS = {"tensorflow": _tensorflow_build, "horovod": _horovod_build}
 
 def describe(path: List[str]) -> Dict[str, Any]:
     """Return this interpreter, and the packages that matter to a job."""
-    found = {name: find(name, path) for name in ("tensorflow", "keras", "horovod", "mpi4py", "pip")}
+    names = "tensorflow", "keras", "tf_keras", "horovod", "mpi4py", "pip"
+    found = {name: find(name, path) for name in names}
     return {
         "executable": sys.executable,
+        "prefix": sys.prefix,
         "version": "{}.{}.{}".format(*sys.version_info[:3]),
         "abi": f"{sys.implementation.cache_tag}{sys.abiflags}",
         "packages": {name: package for name, package in found.items() if package},

@@ -14,6 +14,7 @@ from hvdlaunch.shared.protocol.wire import HOROVOD_THREAD
 
 # These spin while they wait, so their work says nothing about the script's.
 _WAITING_THREADS = (HOROVOD_THREAD.encode(), b"NCCL", b"cuda")
+_HOOK_SECONDS = 3.0  # A forked rank has TensorFlow before its hook can report.
 _GPU_PERIODS = 3  # nvidia-smi is slow, so it is asked less often.
 
 
@@ -82,6 +83,7 @@ class PulseSender(threading.Thread):
 
     def run(self) -> None:
         before: Dict[int, Usage] = {}
+        has_library_since: Dict[int, float] = {}
         use: Dict[str, str] = {}
         then, periods = time.monotonic(), 0
         while not self.over.wait(self._seconds):
@@ -96,6 +98,7 @@ class PulseSender(threading.Thread):
                 usage, last = usage_of(family), before.get(rank, Usage())
                 has_library = rank in self.without_hook and any(map(_has_tensorflow, family))
                 before[rank] = usage
+                unhooked = now - has_library_since.setdefault(rank, now) if has_library else 0
                 percent = use.get(self._uuids.get(rank, ""), "")
                 ranks.append(
                     Activity(
@@ -104,7 +107,7 @@ class PulseSender(threading.Thread):
                         io_per_second=max(0, usage.io_bytes - last.io_bytes) / (now - then),
                         frozen=usage.frozen,
                         gpu_percent=int(percent) if percent.isdigit() else None,
-                        lacks_hook=has_library and rank in self.without_hook,
+                        lacks_hook=unhooked >= _HOOK_SECONDS and rank in self.without_hook,
                     )
                 )
             self._send(Pulse(ranks))

@@ -6,11 +6,12 @@ import contextlib
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from hvdlaunch.errors import EXIT_DRAINED, LaunchError
-from hvdlaunch.launcher.attempt import hangs, noise, shares, store
+from hvdlaunch.launcher.attempt import hangs, mistakes, noise, shares, store
+from hvdlaunch.launcher.attempt.deadlocks import Deadlocks
 from hvdlaunch.launcher.attempt.diagnosis import SIGNALLED_STATUSES, diagnose
 from hvdlaunch.launcher.attempt.events import (
     RESIZE,
@@ -71,6 +72,7 @@ class Attempt:
         self._meetings = Meetings(cluster, plan)
         self._late_failures: set[int] = set()  # ranks that failed after training, and stop nobody
         self._ownership = Ownership(plan)
+        self._comparison, self._deadlocks = mistakes.Comparison(), Deadlocks(plan)
         self.events: list[Event] = []
         self._hosts = {host.name for host in plan.hosts}  # that have not ended
         self._running = set(range(plan.size))
@@ -100,6 +102,7 @@ class Attempt:
             self._await_signal()
         if self.phase == "running":
             self._check_options(None)
+        self._on_mistakes(self._comparison.at_end())
         if self._monitor.noise_scales:
             self._record(noise.typical(self._monitor.noise_scales))
         if self._signal:  # It may have come while a failure was being cleaned up: do not restart.
@@ -170,8 +173,26 @@ class Attempt:
         self._meetings.on_activity((n, self._monitor.idle_in_last_pulse(n)) for n in ranks)
         for rank in [each.rank for each in pulse.ranks if each.lacks_hook][:1]:
             self._refuse_without_hook(rank)
-        if self._monitor.hung or self._is_stuck_at_exit():
+        if self._monitor.hung or self._is_stuck_at_exit() or self._deadlock():
             self._ask_for_stacks()
+
+    def _deadlock(self) -> tuple[int | None, str] | None:
+        if "deadlock" in self._plan.spec.skip_check or self.phase != "running":
+            return None
+        stall, quiet = self._output.stalls.latest, self._monitor.quiet_seconds
+        return self._deadlocks.find(stall, self._running, self._returned, quiet)
+
+    def _on_mistakes(self, found: Iterable[reports.Mistake | None]) -> None:
+        spec = self._plan.spec
+        for mistake in filter(None, found):
+            known = {each.check for each in messages_in(self.events, reports.Mistake)}
+            if mistake.check in {*known, *spec.skip_check}:
+                continue
+            self._record(mistake)
+            if spec.strict and self.phase == "running":
+                self._fail(Refused(f"{mistake.message} [{mistake.check}]", mistake.fix))
+            elif self._console.is_first(mistake.check):
+                self._console.warn(mistakes.describe(mistake))
 
     def _is_stuck_at_exit(self) -> bool:
         seconds = min(_STUCK_AT_EXIT_SECONDS, self._plan.spec.hang_timeout or math.inf)
@@ -220,13 +241,16 @@ class Attempt:
                 f"exit, and must be ended" + "".join(f"\n  thread: {n}" for n in threads) + stacks
             )
             self._abort()
+        elif deadlock := self._deadlock():
+            self._fail(Hung(deadlock[1] + stacks, is_deadlock=True), rank=deadlock[0])
         elif self._monitor.hung and self.phase == "running" and dumps:
             left = {
                 event.rank or 0 for event in self.events if isinstance(event.what, reports.Leaving)
             }
-            stderr, finished = self._output.stderr_tail(0), () if left & self._running else left
+            stalled = self._output.stalls.latest.missing
+            finished = () if left & self._running else left
             ranks, explanation = hangs.blame(
-                plan, dumps, self._monitor.frozen, self._joining, stderr, finished
+                plan, dumps, self._monitor.frozen, self._joining, stalled, finished
             )
             report = f"the job hung for {plan.spec.hang_timeout:g} s: {explanation}{stacks}"
             self._fail(Hung(report), rank=next(iter(ranks), None))
@@ -252,6 +276,15 @@ class Attempt:
         if isinstance(report, reports.NoiseScale):
             self._monitor.noise_scales.append(report)
             return
+        if isinstance(report, reports.Sample):
+            self._on_mistakes(self._comparison.add(rank, report))
+            return
+        if isinstance(report, reports.Mistake):
+            self._on_mistakes([report])
+            return
+        if isinstance(report, reports.InFit):
+            self._deadlocks.on_fit(rank, report)
+            return
         if isinstance(report, reports.Phase):
             self._meetings.phases[rank] = report
             self._check_late_failures()
@@ -270,6 +303,8 @@ class Attempt:
         elif isinstance(report, reports.Returned):
             if notices.Started(rank, message.pid) in messages_in(self.events, notices.Started):
                 self._returned.add(rank)  # and not just a child of it
+        elif isinstance(report, reports.RateSeen):
+            self._on_mistakes([mistakes.regrown(self._plan, report)])
         elif isinstance(report, reports.Applied):
             self._ownership.note_applied(report.options)
         elif isinstance(report, reports.Training) and self.phase == "running":

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from hvdlaunch.errors import EXIT_DRAINED, EXIT_HUNG, EXIT_UNAVAILABLE
+from hvdlaunch.launcher.attempt.deadlocks import SAME_STEPS
 from hvdlaunch.launcher.attempt.events import (
     Absent,
     Event,
@@ -21,9 +22,10 @@ from hvdlaunch.launcher.attempt.events import (
     Stop,
     messages_in,
 )
+from hvdlaunch.launcher.attempt.hints import hint_for
 from hvdlaunch.launcher.cluster.link import Lost
 from hvdlaunch.launcher.plan.model import LaunchPlan, RankPlan
-from hvdlaunch.launcher.ranges import fold_numbers
+from hvdlaunch.launcher.ranges import fold, fold_numbers
 from hvdlaunch.shared.protocol import notices, reports
 from hvdlaunch.shared.text import count, ending
 
@@ -33,30 +35,6 @@ _VICTIM = re.compile(
     r"Horovod has been shut down|Horovod background loop uncaught exception"
     r"|gloo/transport/\S+\] (Connection closed by peer|Read error|Write error|writev|connect)"
     r"|MPI_\w+ failed, see MPI output"
-)
-OUT_OF_MEMORY = "the device ran out of memory: halve --batch-size and double --accumulate"
-_HINTS = (
-    (r"No space left on device|Disk quota exceeded", "free some disk space on that host"),
-    (r"Too many open files", "close files in the script, or raise `ulimit -n` on that host"),
-    # TensorFlow raises this for the two above as well.
-    (r"ResourceExhaustedError|CUDA_ERROR_OUT_OF_MEMORY|OOM when allocating", OUT_OF_MEMORY),
-    (r"MemoryError|std::bad_alloc", "the host ran out of memory: run fewer ranks on it"),
-    (
-        r"GPU is lost|fallen off the bus|CUDA_ERROR_(ECC_UNCORRECTABLE|DEVICE_UNAVAILABLE)",
-        "the GPU has failed: see `nvidia-smi` on that host, and leave the GPU out with --gpus",
-    ),
-    (
-        r"nccl\w+ failed|NCCL (error|WARN)",
-        "run again with `-x NCCL_DEBUG=INFO` to see NCCL's reason",
-    ),
-    (
-        r"No module named '(horovod|tensorflow|keras)",
-        "run `hvdlaunch setup` on that host, or set --python",
-    ),
-    (
-        r"FileNotFoundError|File not found",
-        "that host needs the file too: --sync skips what git ignores, and hl saves on rank 0 only",
-    ),
 )
 _QUOTED_LINES = 14
 _SIGNS_OF_AN_END = (reports.Raised, reports.Leaving, notices.Exit)
@@ -119,6 +97,8 @@ def diagnose(
         if isinstance(what, Hung):
             if gone := [end for end in ends if end.rank.rank == event.rank and end.status == 0]:
                 return _left_early(gone[0], [])
+            if what.is_deadlock:
+                return Outcome("failed", EXIT_HUNG, what.report, SAME_STEPS, event.rank, "check")
             fix = "if the job may really be idle that long, raise --hang-timeout"
             return Outcome("failed", EXIT_HUNG, what.report, fix, event.rank, "hang")
         if isinstance(what, Absent):
@@ -129,7 +109,7 @@ def diagnose(
     if culprit and culprit.status == EXIT_DRAINED and drained:
         return Outcome("stopped", EXIT_DRAINED, "stopped by a signal to a rank" + _saved(events))
     if culprit:
-        return _failed(culprit, [end for end in failures if end.victim])
+        return _failed(plan, culprit, [end for end in failures if end.victim])
     if not failures:
         report = f"{count(plan.size - len(late), 'rank')} finished"
         if late:
@@ -137,19 +117,18 @@ def diagnose(
             report += (
                 f", and rank 0 did all of its work. After training, rank{'s' * (len(late) > 1)} "
             )
-            report += f"{ranks} failed:\n  " + _failed(late[0], []).report
+            report += f"{ranks} failed:\n  " + _failed(plan, late[0], []).report
         return Outcome("succeeded", 0, report)
     if finished := next(
         (end for end in ends if not end.failed and (end.left or end.status == 0)), None
     ):
         return _left_early(finished, failures)
-    return _failed(failures[0], failures[1:])
+    return _failed(plan, failures[0], failures[1:])
 
 
 def _left_early(finished: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
     report = f"{finished.rank} finished early, while others still had work to do with it"
-    fix = "every rank must take the same number of steps; see docs/failures.md"
-    return Outcome("failed", 1, report + _victims(victims), fix, finished.rank.rank, "rank")
+    return Outcome("failed", 1, report + _victims(victims), SAME_STEPS, finished.rank.rank, "check")
 
 
 def _precedes(culprit: RankEnd, place: int, stop: Stop) -> bool:
@@ -192,9 +171,10 @@ def _rank_ends(
     return sorted(ends, key=lambda end: end.noticed)
 
 
-def _failed(culprit: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
+def _failed(plan: LaunchPlan, culprit: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
     status = culprit.status or 1
     known = culprit.exception.known if culprit.exception else None
+    recurs = bool(known)
     if known:
         report, fix, status = known.message, known.fix, known.status
         report = report if known.collective else f"{culprit.rank}: {report}"
@@ -202,9 +182,10 @@ def _failed(culprit: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
         what = "raised an exception" if culprit.exception and status > 0 else ending(status)
         lines = [line for line in culprit.last_output.splitlines() if line.strip()][-_QUOTED_LINES:]
         report = f"{culprit.rank} {what}" + "".join("\n  | " + line[:300] for line in lines)
-        fix = next(
-            (hint for pattern, hint in _HINTS if re.search(pattern, culprit.last_output)), None
-        )
+        host = next(each for each in plan.hosts if each.name == culprit.rank.host)
+        hint = hint_for(culprit.last_output, host)
+        fix = hint.fix.replace("HOSTS", fold(each.name for each in plan.hosts)) if hint else None
+        recurs = bool(hint and hint.recurs)
         if status == -signal.SIGKILL:
             fix = "the host may have run out of memory: see `dmesg` there, or run fewer ranks on it"
     code = status if status > 0 else 128 - status
@@ -214,7 +195,7 @@ def _failed(culprit: RankEnd, victims: Sequence[RankEnd]) -> Outcome:
         report + _victims(victims),
         fix,
         culprit.rank.rank,
-        "check" if known else "rank",
+        "check" if recurs else "rank",
     )
 
 

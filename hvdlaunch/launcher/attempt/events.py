@@ -47,6 +47,8 @@ class Absent(Message):
 
 class Hung(Message):
     report: str
+    is_deadlock: bool = False
+    """The script's own logic has caused it."""
 
 
 class Event(NamedTuple):

@@ -10,12 +10,11 @@ from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.ranges import fold, fold_numbers
 
 _INNERMOST, _FRAMES = 3, 20
-_LIBRARY = re.compile(r"/(tensorflow(_core)?|(tf_)?keras|horovod|hvdlaunch/rank/(?!example)\w+)/")
+_LIBRARY = re.compile(r"/(tensorflow(_core)?|(tf_)?keras|hvdlaunch/rank/(?!example)\w+)/")
 # The innermost frame of a rank that waits inside Horovod, or for a TensorFlow operation.
 _WAITING = re.compile(
     r"/horovod/|/eager/execute\.py|/client/session\.py|<string>\S*, line \d+ in horovod_"
 )
-_STALLED = re.compile(r"^(\d+)!?: \[", re.MULTILINE)
 
 
 def warning_seconds(timeout: float) -> float:
@@ -37,10 +36,11 @@ def main_stack(dump: str) -> list[str]:
 
 
 def _abridged(frames: list[str]) -> list[str]:
-    """Keep the innermost calls and the script's own, and leave out the other library frames."""
+    """Keep the innermost calls, Horovod's and the script's own, and leave out the rest."""
+    frames = [frame for frame in frames if "/hvdlaunch/rank/watch/" not in frame]
     shown = frames[:_INNERMOST]
     for frame in frames[_INNERMOST:]:
-        line = "..." if _LIBRARY.search(frame) else frame
+        line = "..." if _LIBRARY.search(frame) and "/horovod/" not in frame else frame
         shown += [line] * (line != shown[-1])
     return shown[:_FRAMES]
 
@@ -63,7 +63,7 @@ def blame(
     dumps: Mapping[int, str],
     frozen: Collection[int],
     joining: Collection[int],
-    coordinator_stderr: str,
+    stalled: Collection[int],
     finished: Collection[int] = (),
 ) -> tuple[list[int], str]:
     """Return the ranks that the others wait for, and a message. `dumps` has every running rank.
@@ -73,13 +73,12 @@ def blame(
     running = set(dumps)
     stacks = {rank: main_stack(dump) for rank, dump in dumps.items()}
     waiting = {rank for rank, frames in stacks.items() if frames and _WAITING.search(frames[0])}
-    # Horovod's own report, on rank 0, knows best if every rank is inside TensorFlow.
-    stalled = set(map(int, _STALLED.findall(coordinator_stderr.rpartition("Missing ranks:")[2])))
     suspects = (
         (running & set(frozen), "stopped by a signal or a debugger"),
         (running - set(joining) if joining else set(), "not yet in hvd.init()"),
         (running - waiting if waiting else set(), "missing from a collective"),
-        (running & stalled if waiting else set(), "missing from a collective"),
+        # Horovod's own report knows best if every rank is inside TensorFlow.
+        (running & set(stalled) if waiting else set(), "missing from a collective"),
         # Horovod should fail a collective when a rank leaves, but now and then it never returns.
         (set(finished) if waiting == running else set(), "finished early"),
     )

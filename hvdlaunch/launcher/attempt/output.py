@@ -8,7 +8,9 @@ import re
 from collections.abc import Callable
 
 from hvdlaunch.launcher.attempt.events import FatalOutput, Refused
+from hvdlaunch.launcher.attempt.stalls import StallReader
 from hvdlaunch.launcher.console import Console, readable
+from hvdlaunch.launcher.plan.environment import stall_seconds
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.shared.protocol.notices import Dropped, Output
@@ -37,6 +39,7 @@ class RankOutput:
         self._prefixes = [f"[{rank.host}:{rank.rank}] ".encode() for rank in plan.ranks]
         self._tails = [b""] * plan.size
         self._warned = False
+        self.stalls = StallReader(stall_seconds(plan))
         for rank in plan.ranks:
             self._log(rank.rank, b"")
             for stream in (1, 2):
@@ -56,7 +59,9 @@ class RankOutput:
             if pattern.search(lines):
                 text = f"{self._plan.ranks[rank]}: {rule['message']}"
                 self._post(FatalOutput(rank, Refused(text, rule["fix"])))
-        if self._console:
+        if message.stream == 2:
+            lines = self.stalls.read(rank, lines)
+        if self._console and lines:
             self._console.rank_output(self._prefixes[rank], message.stream, lines)
         if message.stream == 2:
             self._tails[rank] = (self._tails[rank] + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]

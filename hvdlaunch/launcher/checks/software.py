@@ -31,6 +31,10 @@ def check_software(plan: LaunchPlan) -> Iterator[Finding]:
         )
         if tensorflow:
             yield from _shadowing(host, tensorflow)
+        if tensorflow and host.wants_tf_keras and not _has_its_tf_keras(host, tensorflow):
+            message = f"it lacks the tf_keras that Keras 2 needs on TensorFlow {tensorflow.version}"
+            fix = setup.replace("setup", "setup --keras 2", 1)
+            yield Finding(host.name, "software", "error", message, fix)
         if tensorflow and host.gpus:
             yield from check_cuda(host, tensorflow)
         if tensorflow and horovod:
@@ -39,6 +43,10 @@ def check_software(plan: LaunchPlan) -> Iterator[Finding]:
         if horovod and facts.own_address is not None and plan.spec.controller == "gloo":
             yield from _binding(plan, host)
     yield from _differences(plan)
+
+
+def _has_its_tf_keras(host: HostPlan, tensorflow: Package) -> bool:
+    return (host.keras or "").split(".")[:2] == (tensorflow.version or "").split(".")[:2]
 
 
 def _shadowing(host: HostPlan, tensorflow: Package) -> Iterator[Finding]:
@@ -104,6 +112,9 @@ def _differences(plan: LaunchPlan) -> Iterator[Finding]:
     def python(host: HostPlan) -> str | None:
         return host.facts.python_version.rpartition(".")[0] if host.facts.needs else None
 
+    def keras(host: HostPlan) -> str | None:
+        return host.keras and host.keras[0] if host.facts.needs or plan.spec.auto else None
+
     def nccl(host: HostPlan) -> str | None:
         horovod = (
             host.facts.packages.get("horovod") if host.gpus and package("horovod")(host) else None
@@ -116,6 +127,7 @@ def _differences(plan: LaunchPlan) -> Iterator[Finding]:
     aspects: list[tuple[str, Callable[[HostPlan], str | None], str, str]] = [
         ("Python", python, "warning", same_setup),
         ("TensorFlow", package("tensorflow"), "error", same_setup),
+        ("Keras", keras, "error", "give all hosts the same `hvdlaunch setup --keras`"),
         ("Horovod", package("horovod"), "error", same_setup),
         ("Horovod", nccl, "error", same_setup),
         (

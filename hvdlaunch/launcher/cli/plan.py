@@ -50,4 +50,5 @@ def command(argv: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) -
     if as_json:
         click.echo(json.dumps(describe.as_json(plan)))
     else:
-        click.echo("\n".join([*map(printable, describe.summary(plan)), "", *describe.table(plan)]))
+        lines = map(printable, [*describe.summary(plan), *describe.keras(plan)])
+        click.echo("\n".join([*lines, "", *describe.table(plan)]))

@@ -45,7 +45,19 @@ _architectures = values.matching(
 @click.option(
     "--mpi", is_flag=True, help="Insist on MPI, and build mpi4py against the same library."
 )
-def command(tensorflow: str, gpu: bool | None, cuda_arch: str, mpi: bool, **flags: Any) -> None:
+@click.option(
+    "--keras",
+    type=click.Choice(["2", "3"]),
+    help="The Keras that jobs in this environment get. [default: as before]",
+)
+def command(
+    tensorflow: str,
+    gpu: bool | None,
+    cuda_arch: str,
+    mpi: bool,
+    keras: str | None = None,
+    **flags: Any,
+) -> None:
     """Install TensorFlow, build Horovod for it, and prove that they work.
 
     With --hosts, --hostfile or --config this sets up those hosts, and otherwise this environment.
@@ -54,9 +66,8 @@ def command(tensorflow: str, gpu: bool | None, cuda_arch: str, mpi: bool, **flag
     if listed and gpu is False:
         raise UsageError("--cuda-arch and --cpu contradict each other", "keep one of them")
     version = _version(values.Value(tensorflow, "--tensorflow"))
-    options = SetupOptions(
-        version, True if listed else gpu, list(map(int, re.findall(r"\d+", listed))), mpi
-    )
+    cards = list(map(int, re.findall(r"\d+", listed)))
+    options = SetupOptions(version, True if listed else gpu, cards, mpi, int(keras or 0))
     chosen = given(flags)
     console = Console()
     try:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from hvdlaunch.launcher.attempt import noise
+from hvdlaunch.launcher.attempt import mistakes, noise
 from hvdlaunch.launcher.attempt.events import Outcome, messages_in
 from hvdlaunch.launcher.job.restarts import FinishedAttempt
 from hvdlaunch.launcher.spec.model import JobSpec
-from hvdlaunch.shared.protocol.reports import Checkpointing, NoiseScale, Saved
+from hvdlaunch.shared.protocol.reports import Checkpointing, Mistake, NoiseScale, Saved
 
 
 def epilogue(
@@ -19,6 +19,10 @@ def epilogue(
     scales = [each for attempt in history for each in messages_in(attempt.events, NoiseScale)]
     if scales and outcome.state != "failed":
         text += noise.verdict(noise.typical([e for e in scales if e.growth == scales[-1].growth]))
+    found = (each for attempt in history for each in messages_in(attempt.events, Mistake))
+    for mistake in {each.check: each for each in found}.values():
+        if mistake.message not in outcome.report:
+            text += "\n  warning: " + mistakes.describe(mistake).replace("\n", "\n  ")
     if outcome.state == "stopped":
         where = (
             f"--run-dir {spec.run_dir}" if spec.run_dir else f"--name {os.path.basename(folder)}"

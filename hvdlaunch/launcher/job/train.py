@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 
 from hvdlaunch.errors import EXIT_DRAINED, LaunchError
 from hvdlaunch.launcher.attempt.attempt import Attempt
-from hvdlaunch.launcher.attempt.diagnosis import OUT_OF_MEMORY
 from hvdlaunch.launcher.attempt.events import RESIZE, Outcome
+from hvdlaunch.launcher.attempt.hints import OUT_OF_MEMORY
 from hvdlaunch.launcher.attempt.output import RankOutput
 from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted
 from hvdlaunch.launcher.console import Console

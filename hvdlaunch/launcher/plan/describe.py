@@ -32,6 +32,14 @@ def summary(plan: LaunchPlan) -> list[str]:
     return lines
 
 
+def keras(plan: LaunchPlan) -> list[str]:
+    hosts: dict[str, list[str]] = {}
+    for host in plan.hosts:
+        if host.keras:
+            hosts.setdefault(host.describe_keras(), []).append(host.name)
+    return [f"{version} on {fold(names)}" for version, names in hosts.items()]
+
+
 def table(plan: LaunchPlan) -> list[str]:
     rows = [("RANK", "HOST", "LOCAL", "CROSS", "DEVICE", "COMMAND")]
     for host in plan.hosts:
@@ -72,6 +80,7 @@ def as_json(plan: LaunchPlan) -> dict[str, Any]:
                 "ranks": len(host.ranks),
                 "interface": host.interface,
                 "python": host.facts.python,
+                "keras": host.keras,
                 "workdir": host.facts.workdir,
                 "run_dir": host.run_dir,
             }

@@ -50,6 +50,11 @@ def check_variables(spec: JobSpec) -> None:
         )
 
 
+def stall_seconds(plan: LaunchPlan) -> int:
+    """Horovod takes up to four of these to name missing ranks, which we need within a minute."""
+    return round(min(9, max(1, (plan.spec.hang_timeout or 60) / 5)))
+
+
 def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
     """Return the variables that apply only if neither the user nor the host has set them."""
     hang = plan.spec.hang_timeout or _GLOO_TIMEOUT_SECONDS * 100
@@ -58,8 +63,7 @@ def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
         "HOROVOD_GLOO_TIMEOUT_SECONDS": str(
             round(max(_GLOO_TIMEOUT_SECONDS, min(3 * hang, 10**6)))
         ),
-        # Horovod must have reported the missing ranks before we look for them.
-        "HOROVOD_STALL_CHECK_TIME_SECONDS": str(round(min(60, max(1, hang / 4)))),
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": str(stall_seconds(plan)),
     }
     if host.interface:
         defaults["NCCL_SOCKET_IFNAME"] = "=" + host.interface
@@ -79,6 +83,8 @@ def host_environment(
     settings = job_values(plan) | {
         "run_id": plan.run.id,
         "device": plan.device,
+        "controller": spec.controller,
+        "tf_keras": "1" * host.uses_chosen_keras_2,
         "auto": "1" * spec.auto,
         "independent": "1" * spec.independent,
         "compression": spec.compression or "",
@@ -102,6 +108,7 @@ def host_environment(
         # Sets of strings then have one order on all ranks.
         **({"PYTHONHASHSEED": str(plan.seed % 2**32)} if spec.auto else {}),
         **host.spec.env,
+        **({"TF_USE_LEGACY_KERAS": "1"} if host.uses_chosen_keras_2 else {}),
         **{variable(name): value for name, value in settings.items() if value},
         "HOROVOD_CONTROLLER": spec.controller,
         "HOROVOD_CPU_OPERATIONS": spec.controller,

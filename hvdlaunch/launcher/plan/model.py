@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -34,6 +36,8 @@ class RunIdentity(NamedTuple):
     """Those of the training manifests, once the hosts have read them."""
     batch_share: Fraction = Fraction(1)
     """After a resize, the part of its usual batch that a rank takes."""
+    rates: Sequence[Sequence[float]] = ()
+    """Pairs of the job's size and a rate that a Horovod script had, under the same command."""
     split: int = 1
     """After running out of memory, that batch is taken in this many steps."""
 
@@ -91,6 +95,27 @@ class HostPlan:
     @property
     def gpus(self) -> list[Gpu]:
         return [rank.gpu for rank in self.ranks if rank.gpu]
+
+    @property
+    def wants_tf_keras(self) -> bool:
+        """TensorFlow reads the variable from 2.16 on. The user's value wins over the set-up's."""
+        tensorflow, asked = self.facts.packages.get("tensorflow"), self.facts.legacy_keras
+        series = [int(n) for n in re.findall(r"\d+", (tensorflow and tensorflow.version) or "")[:2]]
+        is_asked = asked in ("1", "true", "True") if asked else self.facts.has_chosen_keras_2
+        return is_asked and series >= [2, 16]
+
+    @property
+    def uses_chosen_keras_2(self) -> bool:
+        return self.facts.has_chosen_keras_2 and self.wants_tf_keras
+
+    @property
+    def keras(self) -> str | None:
+        """Return the version that the job gets as tf.keras."""
+        package = self.facts.packages.get("tf_keras" if self.wants_tf_keras else "keras")
+        return package.version if package else None
+
+    def describe_keras(self) -> str:
+        return f"Keras {self.keras}" + " (tf_keras)" * self.wants_tf_keras
 
 
 @dataclass(frozen=True)

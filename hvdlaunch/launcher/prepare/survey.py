@@ -11,6 +11,7 @@ from hvdlaunch.launcher.plan import network
 from hvdlaunch.launcher.plan.build import make_plan
 from hvdlaunch.launcher.plan.commands import script_of, uses_job_interpreter
 from hvdlaunch.launcher.plan.devices import choose_devices, hosts_needed
+from hvdlaunch.launcher.plan.environment import forwarded
 from hvdlaunch.launcher.plan.model import LaunchPlan, Problem, RunIdentity
 from hvdlaunch.launcher.prepare.trainer import inspect_trainer
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
@@ -68,7 +69,7 @@ def _gather_facts(
     questions = {
         host.name: GatherFacts(
             workdir=workdir_of(host),
-            env=host.env,
+            env={**forwarded(os.environ), **host.env},
             run_dir=run.directory,
             script=script,
             program=program,

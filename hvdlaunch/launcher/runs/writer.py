@@ -23,9 +23,10 @@ from hvdlaunch.launcher.runs import history, naming
 from hvdlaunch.launcher.runs.paths import RUNS, RunPaths, registry
 from hvdlaunch.launcher.schedulers.slurm import batchjob
 from hvdlaunch.launcher.spec.model import JobSpec
-from hvdlaunch.shared.protocol.reports import Checkpointed
+from hvdlaunch.shared.protocol.reports import Checkpointed, RateSeen
 
 RUN_FORMAT = 1
+_KEPT_RATES = 32
 
 
 def register(folder: str) -> None:
@@ -85,12 +86,15 @@ class RunDirectory:
         old_chain = self._record.get("slurm") or ""
         is_same = chain == old_chain or self._record.get("typed") == naming.typed()
         requeued = prefix and old_chain.startswith(prefix) and is_same and batchjob.requeues()
+        if self._record.get("command") != naming.command_of(spec):
+            self._record["rates"] = []
+        self._size = 0
         self._record.update(slurm=chain, typed=naming.typed(), command=naming.command_of(spec))
         if not requeued or "progressed_in" not in self._record:
             self._record["progressed_in"] = batchjob.requeues() - 1
         if spec.fresh and not requeued:  # A new identity makes the old checkpoints another run's.
             self._record.update(id=new_id, base_lr=None, base_batch_size=None, trainer=None)
-            self._record.update(seed=None, split=1)
+            self._record.update(seed=None, split=1, rates=[])
         options = [spec.batch_size, spec.accumulate, spec.global_batch_size]
         if self._record.get("batch_options") != options:  # The user has taken it in hand.
             self._record.update(batch_options=options, split=1)
@@ -124,6 +128,7 @@ class RunDirectory:
             saved=self.saves.last,
             has_finished=self.saves.has_finished,
             between_failures=history.between_failures(record["attempts"]),
+            rates=record.get("rates", ()),
             split=record.get("split", 1),
         )
 
@@ -195,7 +200,7 @@ class RunDirectory:
             self._registered = True
             register(self.path)
         self._record["attempts"] = [*self._record["attempts"], attempt]
-        self.last_checksums = checksums
+        self.last_checksums, self._size = checksums, plan.size
         self._record.update(
             state="running",
             status=None,
@@ -215,6 +220,9 @@ class RunDirectory:
             if not self._record.get("saves"):
                 self._record["saves"] = True
                 self._save_record()
+        elif isinstance(event.what, RateSeen):
+            rates = [*self._record.get("rates", ()), [self._size, event.what.rate]]
+            self._record["rates"] = rates[-_KEPT_RATES:]
         path = self.paths.events(self._attempt)
         with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
             file.write(json.dumps(event.as_json()) + "\n")

@@ -266,6 +266,9 @@ class JobSpec:
     independent: bool = option(
         values.switch, None, "The ranks are meant to train separate models.", default=False
     )
+    strict: bool = option(
+        values.switch, None, "Stop the job at a warning about wrong training.", default=False
+    )
     idle_warning: float = option(
         values.positive,
         "SECONDS",

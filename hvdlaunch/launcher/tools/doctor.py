@@ -74,6 +74,8 @@ def _inventory(plan: LaunchPlan) -> Iterator[Finding]:
             "ok",
             ", ".join([f"Python {facts.python_version} at {facts.python}", *versions]),
         )
+        if host.keras:
+            yield Finding(host.name, "keras", "ok", f"jobs get {host.describe_keras()}")
         cards = [gpu.name for gpu in facts.gpus]
         for card in dict.fromkeys(cards):
             yield Finding(

@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable, ContextManager, Dict, List, Optional, TypeVar
 
+from hvdlaunch.rank.hook.keras_2 import ALIAS
+
 Action = Callable[[Any], None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -27,7 +29,7 @@ class _Finder:
             spec = importlib.util.find_spec(name)
         finally:
             self._finding.remove(name)
-        if spec and spec.loader:
+        if spec and spec.loader and spec.origin != ALIAS:
             spec.loader = _Loader(spec.loader, self.actions[name])  # type: ignore[assignment]
         return spec
 
@@ -51,8 +53,10 @@ _finder = _Finder()
 
 
 def after_import(name: str, action: Action) -> None:
+    """Where `keras` stands for tf_keras, only the actions for the real name run."""
     if name in sys.modules:
-        action(sys.modules[name])
+        if not getattr(sys.modules[name], "__name__", "").startswith("tf_" + name.split(".")[0]):
+            action(sys.modules[name])
         return
     if _finder not in sys.meta_path:
         sys.meta_path = [_finder, *sys.meta_path]

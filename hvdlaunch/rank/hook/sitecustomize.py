@@ -91,6 +91,10 @@ def _begin_auto() -> None:
 
 
 if __name__ == "sitecustomize":
+    if os.environ.get("HVDLAUNCH_TF_KERAS"):
+        from hvdlaunch.rank.hook.keras_2 import Aliases
+
+        sys.meta_path.insert(0, Aliases())
     if "HVDLAUNCH_SOCKET" in os.environ:
         sys.meta_path.insert(0, _FirstImport())  # type: ignore[arg-type]
         if "threading" in sys.modules:

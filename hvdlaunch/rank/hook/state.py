@@ -5,7 +5,7 @@ import itertools
 import socket
 import threading
 import weakref
-from typing import Any, Counter, Dict, List, Optional, Set, Tuple
+from typing import Any, Callable, Counter, Dict, List, Optional, Set, Tuple
 
 
 class AutoState:
@@ -48,9 +48,28 @@ class AutoState:
         self.paths_asked: Dict[str, Set[str]] = {}
 
 
+class WatchState:
+    """What is known of a script that uses Horovod's own API."""
+
+    def __init__(self) -> None:
+        self.on_update: Optional[Callable[[Any, List[Any]], None]] = None
+        self.tracks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """One for each optimizer."""
+        self.graphs: weakref.WeakKeyDictionary[Any, List[Any]] = weakref.WeakKeyDictionary()
+        """For each traced function, the tracks of the optimizers that it calls."""
+        self.models: Counter[int] = collections.Counter()
+        """How many optimizers have had weights of the same shapes."""
+        self.fit: Any = None
+        self.allreduces = self.allreduces_at_update = 0
+        self.has_broadcast = self.has_local = False
+        self.has_parts = False
+        """The ranks may hold different parts of a model, as with process sets or alltoall."""
+
+
 class RankState:
     def __init__(self) -> None:
         self.auto = AutoState()
+        self.watch = WatchState()
         self.keras: Any = None
         """The Keras package of the script's model, if that is known. It may not be tf.keras."""
         self.job: Any = None

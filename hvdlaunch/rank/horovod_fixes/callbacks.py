@@ -1,4 +1,4 @@
-"""Patch Horovod's Keras callbacks, which use a backend module that Keras 3 no longer has."""
+"""Patch Horovod's Keras callbacks, which were written for the Keras of TensorFlow 2.10."""
 
 import functools
 import types
@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdlaunch.rank.horovod_fixes import best_model
 from hvdlaunch.rank.keras import compat
 from hvdlaunch.rank.keras.compat import KERAS_3, innermost, raw
 
@@ -24,8 +25,11 @@ def _velocities(optimizer: Any) -> Any:
 
 
 def _adjust_learning_rate(callback: Any, epoch: float) -> None:
-    """Momentum is a constant in Keras 3, so its correction is applied to the velocities."""
+    """Momentum is a constant since Keras 2.11, so its correction is applied to the velocities."""
     optimizer = innermost(callback.model.optimizer)
+    if not hasattr(optimizer, "update_step"):
+        callback._adjust_variables(epoch)
+        return
     old = float(optimizer.learning_rate.numpy())
     optimizer.learning_rate = callback.initial_lr * callback.multiplier(epoch)
     new, velocities = float(optimizer.learning_rate.numpy()), _velocities(optimizer)
@@ -42,10 +46,18 @@ def _adjust_learning_rate(callback: Any, epoch: float) -> None:
 
 
 def patch(module: Any) -> None:
+    if tf.__version__.startswith("1."):
+        return
+    best_model.patch(module.BestModelCheckpoint)
+    schedule = module._impl.LearningRateScheduleCallbackImpl
+    if not hasattr(schedule, "_adjust_variables"):  # Two modules share it.
+        schedule._adjust_variables = schedule._adjust_learning_rate
+        schedule._adjust_learning_rate = _adjust_learning_rate
     if not KERAS_3:
+        if module.keras.Model is tf.keras.Model:
+            module.K = tf.keras.backend  # Beside tf_keras, Horovod has imported that of Keras 3.
         return
     module.K = _BACKEND
-    module._impl.LearningRateScheduleCallbackImpl._adjust_learning_rate = _adjust_learning_rate
     original = module.BroadcastGlobalVariablesCallback.__init__
 
     @functools.wraps(original)

@@ -4,7 +4,6 @@ Keras 3 calls none of the methods in which Horovod reduces. This uses the librar
 """
 
 import functools
-import sys
 from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
 
 import horovod.tensorflow as hvd
@@ -17,6 +16,7 @@ from hvdlaunch.rank.keras.compat import KERAS_3, raw
 from hvdlaunch.rank.keras.gradients import Reducer
 from hvdlaunch.rank.tensorflow.exchange import Exchange
 from hvdlaunch.rank.training.errors import ScriptError
+from hvdlaunch.rank.watch import sharing
 
 
 class _HorovodExchange(Exchange):
@@ -39,6 +39,7 @@ class _HorovodExchange(Exchange):
         """`hints` are the `name` and `groups` arguments, which change no result."""
         super().__init__(among=process_set)
         self.passes = backward_passes_per_step
+        sharing.note_passes(backward_passes_per_step, average_aggregated_gradients)
         self.local: Set[int] = set()
         self.dense_device, self.sparse_device = device_dense, device_sparse
         self._compression, self._densify = compression, sparse_as_dense
@@ -50,6 +51,7 @@ class _HorovodExchange(Exchange):
         shared = [place for place, each in enumerate(weights) if id(raw(each)) not in self.local]
         weights = [weights[place] for place in shared]
         self._refuse_second_reduction(weights)
+        sharing.note_group(weights, self.among)
         packed = [self._packed(gradients[place]) for place in shared]
         means = super().reduce([sent for sent, _ in packed], weights, name)
         factor = self._aggregation * self._predivide * (self.size if self._sums else 1)
@@ -105,6 +107,7 @@ def _distribute(optimizer: Any, exchange: _HorovodExchange) -> Any:
 
     def register_local_var(variable: Any) -> None:
         exchange.local.add(id(raw(variable)))
+        sharing.note_group([variable], None)
 
     Reducer(optimizer, exchange.passes, exchange, after_pass=count_the_pass).install()
     vars(optimizer).update(_horovod=exchange, register_local_var=register_local_var)
@@ -116,7 +119,7 @@ def _create(keras: Any, optimizer: Any, **options: Any) -> Any:
         raise ScriptError(
             f"a {type(optimizer).__module__}.{type(optimizer).__name__} cannot be distributed "
             "beside Keras 3",
-            "use an optimizer from keras.optimizers, or set TF_USE_LEGACY_KERAS=1",
+            "use an optimizer from keras.optimizers, or run `hvdlaunch setup --keras 2`",
         )
     return _distribute(optimizer, _HorovodExchange(**options))
 
@@ -161,19 +164,6 @@ def _watch_fit() -> None:
         )
         if _exchange_of(model.optimizer) or may_reduce:
             model.jit_compile = False  # which a saved model may have brought along
-        elif (
-            model.train_function is None
-            and not has_own_step
-            and hvd.is_initialized()
-            and hvd.rank() == 1
-            and not setting("independent")
-        ):
-            print(
-                f"warning: the optimizer of `{model.name}` is not distributed, so each rank trains "
-                "a model of its own\n  fix: wrap it in hvd.DistributedOptimizer; load a saved "
-                "model with hvd.load_model",
-                file=sys.stderr,
-            )
         return original(model, *arguments, **keywords)
 
     tf.keras.Model.make_train_function = make_train_function

@@ -67,6 +67,10 @@ class HostFacts(Record):
     python: str = "python3"
     python_version: str = ""
     packages: Mapping[str, Package] = {}
+    has_chosen_keras_2: bool = False
+    """`hvdlaunch setup --keras 2` has set the environment up."""
+    legacy_keras: Optional[str] = None
+    """TF_USE_LEGACY_KERAS, as a rank would get it without that."""
 
     nvidia_hardware: bool = False
     has_nvidia_smi: bool = False

@@ -90,6 +90,46 @@ class NoiseScale(Report):
     effective: Optional[int]
 
 
+class Mistake(Report):
+    """The job goes on, but trains wrongly."""
+
+    check: str
+    """The name that --skip-check takes."""
+    message: str
+    fix: str
+
+
+class Sample(Report):
+    """A Horovod script's weights after an update, for the launcher to compare between ranks."""
+
+    model: str
+    update: int
+    new_names: Sequence[str]
+    groups: Sequence[Optional[int]]
+    """For each weight, the process set in which it should be equal."""
+    sums: Sequence[Sequence[float]]
+    """For each weight, its sum and half the sum of its squares."""
+    batch: Optional[int]
+    rate: Optional[float]
+    is_reduced: bool
+    has_broadcast: bool
+
+
+class RateSeen(Report):
+    """One of a Horovod script's optimizers has this rate."""
+
+    rate: float
+    is_first: bool
+    """The optimizer starts with it, and no callback has set it."""
+
+
+class InFit(Report):
+    """A Horovod script has entered or left a `fit` that needs all ranks."""
+
+    number: int
+    has_left: bool
+
+
 class Checkpointed(Report):
     step: int
     path: str

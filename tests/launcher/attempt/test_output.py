@@ -84,6 +84,7 @@ def test_a_stuck_reader_stalls_nothing_and_memory_stays_bounded(local):
     for pid in job_processes():
         peak = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]
         assert int(peak) < 200_000
+    launch.wait_for("read too slowly")
     threading.Thread(target=launch.process.stdout.read, daemon=True).start()
     launch.process.terminate()
     assert "lines of output went only to the logs" in launch.finish(143).err

@@ -1,0 +1,16 @@
+"""Put the watchers in place when `horovod.tensorflow` has been imported."""
+
+from typing import Any
+
+from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.watch import fits, sharing, updates
+
+
+def install(hvd: Any) -> None:
+    if setting("auto") or not setting("socket"):
+        return
+    sharing.install(hvd)
+    if not hvd.tf.__version__.startswith("1."):
+        fits.install()
+        state.watch.on_update = updates.note

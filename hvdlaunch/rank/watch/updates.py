@@ -1,0 +1,189 @@
+"""Count each optimizer's updates, and report its weights after a few that all ranks agree on.
+
+A traced step calls the optimizer only once. So its graph is marked, and the calls of marked graphs
+are counted, which leaves the graph itself as the script made it.
+"""
+
+import atexit
+import functools
+import math
+import os
+import time
+import weakref
+import zlib
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
+
+import tensorflow as tf
+from tensorflow.python.eager.function import ConcreteFunction
+
+from hvdlaunch.rank.hook import channel
+from hvdlaunch.rank.hook.imports import hide_from_autograph
+from hvdlaunch.rank.hook.settings import setting
+from hvdlaunch.rank.hook.state import state
+from hvdlaunch.rank.watch import batches, sharing
+from hvdlaunch.shared.protocol import reports
+
+_LAST_BATCH = 8
+_LEAST_GAP, _LEAST_SECONDS, _SHARE_OF_TIME = 64, 2.0, 0.002
+
+
+class Fit(NamedTuple):
+    batches: batches.InFit
+    rate: Optional[float]
+    """The optimizer's, before any callback has set it."""
+
+
+def is_watched() -> bool:
+    """The library has guards of its own."""
+    return state.joined_in == os.getpid() and not (state.distributed or setting("independent"))
+
+
+def rate_of(optimizer: Any) -> Optional[float]:
+    """Return the rate, unless a schedule gives it."""
+    own = vars(optimizer)
+    rate = own.get("_learning_rate", own.get("_hyper", {}).get("learning_rate"))
+    with tf.init_scope():
+        return None if rate is None or callable(rate) else float(sharing.raw(rate))
+
+
+class _Track:
+    def __init__(self, optimizer: Any, variables: Sequence[Any]) -> None:
+        shapes = zlib.crc32(str([tuple(each.shape) for each in variables]).encode())
+        self._model = f"{shapes}-{state.watch.models[shapes]}"
+        state.watch.models[shapes] += 1
+        self._optimizer = weakref.ref(optimizer)
+        self._variables: Dict[int, Any] = {}
+        self._names: List[str] = []
+        self._named = self._count = 0
+        self._gap, self._sampled = _LEAST_GAP, (0, time.monotonic())
+        self._is_reduced = False
+        self._is_on = setting("size") != "1"
+        self._eager: Optional[batches.InEagerLoop] = None
+        self._rate = rate_of(optimizer)
+        if self._rate and setting("rank") == "0":
+            is_set_by_callback = state.watch.fit and state.watch.fit.rate != self._rate
+            channel.report(reports.RateSeen(self._rate, is_first=not is_set_by_callback))
+            atexit.register(self._report_rate)
+
+    def add(self, optimizer: Any, variables: Sequence[Any]) -> None:
+        self._is_reduced |= state.watch.allreduces > state.watch.allreduces_at_update
+        state.watch.allreduces_at_update = state.watch.allreduces
+        for variable in variables:
+            own = sharing.raw(variable)
+            if id(own) not in self._variables and isinstance(own, tf.Variable):
+                self._variables[id(own)] = weakref.ref(own)
+                self._names.append(getattr(variable, "path", variable.name))
+        for owner in (optimizer, getattr(optimizer, "_agg_helper", None)):  # as in Keras 2
+            for local in getattr(owner, "_local_vars", ()):
+                sharing.note_group([local.deref()], None)
+
+    def count_eager_update(self, optimizer: Any) -> None:
+        if not (self._count or state.watch.fit) and self._is_on:
+            self._eager = batches.InEagerLoop(optimizer)
+        batch = self._eager.take() if self._eager else None
+        self.count_update(lambda: batch)
+
+    def count_update(self, batch: Callable[[], Optional[int]]) -> None:
+        """The first is left out, since scripts broadcast their weights after it."""
+        self._count += 1
+        count = self._count
+        if count > 1 and not (count & (count - 1) and count % self._gap):
+            self._report_rate()
+            if self._is_on:
+                self._sample(batch)
+
+    def _sample(self, batch: Callable[[], Optional[int]]) -> None:
+        fit, count = state.watch.fit, self._count
+        variables = [each() for each in self._variables.values()]
+        _wait_for(variables)
+        began = time.monotonic()
+        has_own_data = not (state.watch.has_parts or state.watch.has_local)
+        source = fit.batches.latest if fit else batch
+        sample = reports.Sample(
+            self._model,
+            count,
+            self._names[self._named :],
+            [None if each is None else sharing.group_of(each) for each in variables],
+            tf.stack([_sum_and_square(each) for each in variables]).numpy().tolist(),
+            source() if count <= _LAST_BATCH and has_own_data else None,
+            self._rate,
+            self._is_reduced,
+            state.watch.has_broadcast,
+        )
+        channel.report(sample)
+        self._named = len(self._names)
+        if count >= _LAST_BATCH:
+            for each in filter(None, [self._eager, fit and fit.batches]):
+                each.stop()
+            self._eager = None
+        self._choose_gap(began)
+
+    def _choose_gap(self, began: float) -> None:
+        """It is a power of two, so ranks that choose differently still have samples in common."""
+        (count, then), now = self._sampled, time.monotonic()
+        step = max(1e-6, began - then) / (self._count - count)
+        wanted = max(_LEAST_SECONDS, (now - began) / _SHARE_OF_TIME) / step
+        self._gap = 2 ** math.ceil(math.log2(max(_LEAST_GAP, wanted)))
+        self._sampled = self._count, now
+
+    def _report_rate(self) -> None:
+        optimizer = self._optimizer()
+        rate = rate_of(optimizer) if optimizer and is_watched() else None
+        if rate and rate != self._rate:
+            self._rate = rate
+            if setting("rank") == "0":
+                channel.report(reports.RateSeen(rate, is_first=False))
+
+
+def _wait_for(variables: Sequence[Any]) -> None:
+    """A GPU may still be at work on the step, which is not to count as the sample's cost."""
+    if variables[-1] is not None:
+        tf.reduce_sum(variables[-1]).numpy()
+
+
+def _sum_and_square(variable: Any) -> Any:
+    value = tf.zeros([]) if variable is None else tf.cast(variable.value(), tf.float32)
+    return tf.reduce_sum(value), tf.nn.l2_loss(value)
+
+
+def note(optimizer: Any, variables: Sequence[Any]) -> None:
+    """The optimizer has just been called for these."""
+    is_traced = tf.inside_function()
+    if not (variables and is_watched() and tf.compat.v1.executing_eagerly_outside_functions()):
+        return
+    tracks = state.watch.tracks
+    if optimizer not in tracks:
+        tracks[optimizer] = _Track(optimizer, variables)
+    tracks[optimizer].add(optimizer, variables)
+    if is_traced:
+        _count_calls()
+        _mark([tracks[optimizer]])
+    else:
+        tracks[optimizer].count_eager_update(optimizer)
+
+
+def _mark(tracks: Sequence[_Track]) -> None:
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "building_function", False):
+        marked = state.watch.graphs.setdefault(graph, [])
+        marked += [each for each in tracks if each not in marked]
+        graph = graph.outer_graph
+
+
+@functools.lru_cache(maxsize=None)
+def _count_calls() -> None:
+    original = ConcreteFunction._call_flat
+
+    @hide_from_autograph
+    @functools.wraps(original)
+    def call(function: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        outputs = original(function, inputs, *arguments, **keywords)
+        tracks = state.watch.graphs.get(function.graph)
+        if tracks and not tf.executing_eagerly():
+            _mark(tracks)
+        elif tracks:
+            for track in tracks:
+                track.count_update(lambda: batches.of_arguments(inputs))
+        return outputs
+
+    ConcreteFunction._call_flat = call

@@ -1,0 +1,70 @@
+"""The usual mistakes of Horovod scripts are named, and right scripts are left in peace."""
+
+import re
+
+from tests.support.launching import SCRIPTS
+
+SCRIPT = SCRIPTS / "mistaken.py"
+SOON = "--hang-timeout", "20"  # which shortens Horovod's wait for missing ranks
+
+
+def warned(done):
+    """Return the checks that warned during the job, and those in its closing summary."""
+    return [
+        sorted(re.findall(rf"^{indent}warning: .* \[(\w+)\]$", done.err, re.MULTILINE))
+        for indent in ("", "  ")
+    ]
+
+
+def test_right_scripts_raise_no_alarm(python, local):
+    done = local.run("train", "-np", "2", "--python", python, "--strict", *SOON, SCRIPT, "right")
+    assert warned(done) == [[], []]
+    assert "best 4" in done.lines(0)
+    assert "Missing ranks" not in done.err
+    assert b"Missing ranks" in next(local.folder.glob("**/rank-0.log")).read_bytes()
+
+
+def test_each_mistake_in_a_fit_gets_one_warning_and_is_repeated_at_the_end(python, local):
+    options = "-np", "2", "--python", python, "--max-restarts", "1"
+    done = local.run("train", *options, SCRIPT, "wrong_fit")
+    assert warned(done) == [["batches", "passes", "rate", "weights"]] * 2
+    assert re.search(
+        r"unshared/kernel\S* on rank 1.*\n.*BroadcastGlobalVariablesCallback", done.err
+    )
+    assert "grew from 0.02 to 0.04" in done.err
+
+
+def test_a_plain_tape_is_named_and_a_check_can_be_skipped(horovod, local):
+    done = local.run("train", "-np", "2", SCRIPT, "wrong_eager_loop")
+    assert warned(done)[0] == ["batches", "weights"]
+    assert re.search(r"plain/kernel.*\n.*hvd.DistributedGradientTape", done.err)
+    skipped = "--skip-check", "batches", "--skip-check", "weights"
+    local.run("train", "-np", "2", "--strict", *skipped, SCRIPT, "wrong_eager_loop")
+
+
+def test_strict_stops_the_job_for_good(horovod, local):
+    options = "-np", "2", "--strict", "--max-restarts", "2"
+    done = local.run("train", *options, SCRIPT, "wrong_traced_loop", status=69)
+    assert "error: ranks 0-1 see the same batches" in done.err
+    assert "Not restarted" in done.err
+
+
+def test_a_rank_outside_the_job_stops_it(horovod, local):
+    done = local.run("train", "-np", "2", SCRIPT, "alone", status=69)
+    assert "hvd.size() 1 in a job of 2 ranks" in done.err
+    assert "HOROVOD_SIZE was set to 1" in done.err
+
+
+def test_a_wait_that_cannot_end_is_named_and_not_retried(horovod, local):
+    expected = {
+        "extra_batch": (124, r"different collectives.*\n.*rank 0.*gradient.*\n.*rank 1.*Allreduce"),
+        "leaves_and_stays": (124, r"wait in fit\(\) for rank 0 .*\n.*rank 1.*gradient"),
+        "leaves": (1, "rank 0 on localhost finished early"),
+    }
+    options = "-np", "2", "--max-restarts", "2", *SOON
+    jobs = {name: local.start("train", *options, SCRIPT, name) for name in expected}
+    for name, (status, report) in expected.items():
+        done = jobs[name].finish(status)
+        assert re.search(report, done.err), str(done)
+        assert "Not restarted: it would fail in the same way" in done.err
+        assert "--hang-timeout" not in done.err
