@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A plain path, since setuptools' import hook would add 30 ms to every start of Python.
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=compat --editable
 
-.PHONY: demo setup quick test test-further test-cuda lint bench
+.PHONY: demo setup quick test test-further test-keras test-cuda lint bench
 
 # On a GPU machine without a CUDA compiler, the demo and the tests make do with a CPU build.
 SETUP := $(BIN)/hvdlaunch setup || $(BIN)/hvdlaunch setup --cpu
@@ -34,7 +34,19 @@ test-further: .venv/installed-dev
 	tests/prepare.sh environments
 	$(BIN)/pytest -m further --numprocesses 2 --dist loadfile $(ARGS)
 
-# Compile, link and load Horovod against a CUDA 12 toolkit. No GPU is needed; 15 GB of disk are.
+# The library, --auto and Horovod's own API on each of these, which TensorFlow 2.16 and later install.
+KERAS ?= 3.3 3.6 3.8 3
+test-keras: .venv/installed-dev
+	tests/prepare.sh system
+	tests/prepare.sh environments
+	tests/prepare.sh keras $(KERAS)
+	for version in $(KERAS); do \
+	    PYTHONPATH=$(CURDIR)/.venv-keras$$version $(BIN)/pytest -q -m 'not further' -k 'not keras2 and not oldest' \
+	        --numprocesses 2 --dist loadfile tests/rank/test_library.py tests/rank/test_horovod_fixes.py \
+	        tests/rank/auto/test_training.py $(ARGS) || exit; \
+	done
+
+# Fetch a CUDA compiler, and compile, link and load Horovod. No GPU is needed; 15 GB of disk are.
 test-cuda: .venv/installed-dev
 	$(BIN)/pytest -m cuda $(ARGS)
 

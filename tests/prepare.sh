@@ -48,7 +48,32 @@ environment() {
     fi
 }
 
+# conda-forge's, since Debian has version 4.
+open_mpi_5() {
+    local conda
+    [ ! -x .venv-openmpi5/bin/mpirun ] || return 0
+    if conda=$(command -v micromamba || command -v conda); then
+        "$conda" create --quiet --yes --prefix "$PWD/.venv-openmpi5" --channel conda-forge 'openmpi=5'
+    else
+        echo "A test needs Open MPI 5. Install micromamba, which can fetch it." >&2
+    fi
+}
+
+# keras VERSION...: folders that put these ahead of the installed Keras when on the PYTHONPATH.
+keras() {
+    local version folder
+    for version in "$@"; do
+        folder=.venv-keras$version
+        [ ! -d "$folder/keras" ] || continue
+        .venv/bin/pip install --quiet --no-deps --target "$folder" "keras==$version.*"
+        # Up to 3.3 they use a name that the NumPy of this TensorFlow has dropped.
+        sed -i 's/np\.Inf/np.inf/' "$folder"/keras/src/callbacks/*.py
+    done
+}
+
 older_environments() {
+    open_mpi_5
+    keras 3.3
     environment .venv-py36 3.6
     environment .venv-keras2 3.11 3.10
     if [ -x .venv-keras2/bin/python ]; then
@@ -73,4 +98,4 @@ environments() {
     [ "$(id -u)" = 0 ] || echo "The tests on SSH hosts make namespaces, so they need root." >&2
 }
 
-"$1"
+"$@"

@@ -1,7 +1,7 @@
 """Real CUDA builds of TensorFlow and Horovod, without a GPU. `make test-cuda` runs these.
 
-They need a CUDA 12 compiler on the PATH or in CUDA_HOME. Their environments are kept, as
-.venv-cuda-VERSION.
+`setup` sees no nvcc and no conda on its PATH. For TensorFlow 2.15, the system's headers are also
+made to declare what those of glibc 2.41 do. The environments are kept, as .venv-cuda-VERSION.
 """
 
 import json
@@ -11,12 +11,18 @@ import sys
 
 import pytest
 
+from hvdlaunch.host.install.steps import Steps
+from hvdlaunch.host.install.target import Target, version_tuple
 from tests.support import nvidia_smi
 from tests.support.launching import HVDLAUNCH, clean_environment
 from tests.support.needs import ROOT
 
 pytestmark = pytest.mark.cuda
 
+NEW_GLIBC = """#ifdef __cplusplus
+extern "C" double cospi(double) noexcept(true);
+#endif
+"""
 INSPECT = """
 import ctypes, glob, json, os
 import horovod.tensorflow as hvd
@@ -32,8 +38,14 @@ def cuda_python(request):
     if not folder.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     python = str(folder / "bin" / "python")
-    options = ["--python", python, "--tensorflow", request.param, "--cuda-arch", "80,90"]
-    subprocess.run([HVDLAUNCH, "setup", "--gpu", *options], check=True)
+    env = {**clean_environment(), "PATH": "/usr/bin:/bin"}
+    if request.param == "2.15":
+        (folder / "glibc.h").write_text(NEW_GLIBC)
+        (folder / "g++").write_text(f'#!/bin/sh\nexec g++ -include "{folder}/glibc.h" "$@"\n')
+        (folder / "g++").chmod(0o755)
+        env["CXX"] = str(folder / "g++")
+    options = ["--python", python, "--tensorflow", request.param]
+    subprocess.run([HVDLAUNCH, "setup", "--gpu", *options], env=env, check=True)
     return python
 
 
@@ -45,6 +57,16 @@ def test_it_loads_without_a_library_path(cuda_python):
     assert cuda
     assert nccl
     assert library.endswith("/site-packages/nvidia/nccl/lib/libnccl.so.2")
+
+
+def test_it_serves_the_usual_cards_with_pinned_libraries(cuda_python):
+    found = Target(cuda_python, Steps(print)).packages
+    cards = {f"sm_{card}" for card in (60, 70, 75, 80, 86, 89, 90, 100, 120)}
+    assert set(found["horovod"]["build"]["capabilities"]) == {*cards, "compute_120"}
+    build = found["tensorflow"]["build"]
+    assert build["installed"]["nccl"] == build["requires"]["nccl"]
+    assert version_tuple(build["installed"]["cudnn"]) < (9, 11)
+    assert any(card.startswith("compute_") for card in build["capabilities"])
 
 
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="this machine has a real driver")

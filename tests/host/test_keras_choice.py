@@ -1,14 +1,12 @@
 """`setup --keras`, in an environment that borrows the packages of the tests' own."""
 
 import json
-import subprocess
-import sys
-import sysconfig
 
 import pytest
 
 from hvdlaunch.errors import UsageError
 from hvdlaunch.host.install.keras import check_keras
+from tests.support.launching import borrowing_environment
 
 SCRIPT = """
 import keras
@@ -19,11 +17,7 @@ print(keras.__name__, Dense is tf.keras.layers.Dense, tf.keras.optimizers.legacy
 
 
 def test_jobs_get_the_keras_that_was_chosen(horovod, local):
-    folder = local.folder / "env"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    borrowed = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
-    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(borrowed)
-    python = folder / "bin" / "python"
+    python = borrowing_environment(local.folder)
     local.write("job.py", SCRIPT)
 
     def planned(*options):

@@ -82,8 +82,12 @@ def test_a_gpu_build_without_its_compiler_says_how_to_get_one(local, monkeypatch
         cuda, "_compilers", lambda python: [local.write("nvcc", "#!/bin/sh\necho release 13.0")]
     )
     local.write("nvcc", "").chmod(0o755)
-    with pytest.raises(LaunchError, match=r"(?s)CUDA 12.*is release 13.0.*conda-forge"):
-        cuda.find_toolkit(12, [80], sys.executable)
+
+    def fetch(major):
+        raise LaunchError("no network")
+
+    with pytest.raises(LaunchError, match=r"(?s)CUDA 12.*is release 13.0.*no network.*conda-forge"):
+        cuda.find_toolkit(12, [80], sys.executable, fetch)
 
 
 def test_plain_setup_on_a_gpu_host_keeps_a_cpu_tensorflow_and_says_so(local, horovod, monkeypatch):

@@ -5,14 +5,16 @@ import re
 
 import pytest
 
+from tests.support import needs
 from tests.support.launching import SCRIPTS, Site
 
 TRIALS = re.findall(r"@trial\ndef (\w+)", (SCRIPTS / "horovod_api.py").read_text())
 
 
-@pytest.fixture(scope="module")
-def launch(horovod, tmp_path_factory, cache):
-    with Site(tmp_path_factory.mktemp("stock"), env=cache) as site:
+@pytest.fixture(scope="module", params=["installed", "oldest"])
+def launch(request, horovod, tmp_path_factory, cache):
+    env = needs.old_keras() if request.param == "oldest" else {}
+    with Site(tmp_path_factory.mktemp("stock"), env=cache | env) as site:
         done = site.run("-np", "2", "--gloo", "python", SCRIPTS / "horovod_api.py", status=1)
     done.folder = site.folder
     assert (site.folder / "stock-0.json").exists(), str(done)

@@ -72,6 +72,16 @@ def update(optimizer, gradients, dtype="float32"):
 
 
 @trial
+def sparse_in_bfloat16():
+    table = keras.Variable(np.zeros((2, 1)), dtype="bfloat16")
+    gradient = tf.IndexedSlices(
+        tf.ones((1, 1), tf.bfloat16), tf.constant([RANK]), tf.constant([2, 1])
+    )
+    hvd.DistributedOptimizer(keras.optimizers.SGD(1.0)).apply([gradient], [table])
+    return tf.cast(table, tf.float32).numpy().ravel().tolist(), [-0.5, -0.5]
+
+
+@trial
 def compressed():
     halved = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), compression=hvd.Compression.fp16)
     return update(halved, [1.0001 + 2 * RANK]), [-2.0]

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -38,6 +39,14 @@ def clean_environment():
     foreign = ("SLURM_", "HOROVOD_", "HVDLAUNCH_", "CUDA_", "SSH_", "NCCL_", "XDG_")
     env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     return {**env, TAG[0]: TAG[1], "TF_CPP_MIN_LOG_LEVEL": "2", "LC_ALL": "C.UTF-8"}
+
+
+def borrowing_environment(folder):
+    """Return the interpreter of a new environment that sees the packages of the tests' own."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
+    line = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+    (next(folder.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(line)
+    return folder / "env" / "bin" / "python"
 
 
 class Launch:

@@ -25,6 +25,12 @@ def package(name):
     return importlib.util.find_spec(name) or lacking(f"{name}; `make test` installs it")
 
 
-def interpreter(environment):
-    python = ROOT / environment / "bin" / "python"
+def interpreter(environment, name="python"):
+    python = ROOT / environment / "bin" / name
     return str(python) if python.exists() else lacking(f"{environment}; `make test` creates it")
+
+
+def old_keras():
+    """The variables that put Keras 3.3, of TensorFlow 2.16's time, ahead of the installed one."""
+    folder = ROOT / ".venv-keras3.3"
+    return {"PYTHONPATH": str(folder)} if folder.exists() else lacking("Keras 3.3 from `make test`")

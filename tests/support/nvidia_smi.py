@@ -16,7 +16,10 @@ def uuid(index, host=0):
 
 
 def install(folder, count=0, host=0, **state):
-    """Put an nvidia-smi into `folder`. `busy` lists the GPUs on which someone computes."""
+    """Put an nvidia-smi into `folder`. `busy` lists the GPUs on which someone computes.
+
+    `cards` has, by index, the fields in which a card differs.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "nvidia-smi.json").write_text(json.dumps({"count": count, "host": host, **state}))
@@ -82,10 +85,12 @@ def _gpu(state, index):
         "uuid": uuid(index, state["host"]),
         "name": state.get("name", "NVIDIA A100-SXM4-40GB"),
         "memory.total": 40960,
+        "memory.used": state.get("used", 900) if index in state.get("busy", []) else 4,
         "driver_version": driver,
         "pci.bus_id": f"00000000:{0xE0 + index:02X}:00.0",
         "utilization.gpu": state.get("use", 0),
         **({"compute_cap": state.get("capability", "8.0")} if driver >= "510" else {}),
+        **state.get("cards", {}).get(str(index), {}),
     }
 
 

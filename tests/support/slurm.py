@@ -1,7 +1,8 @@
 """Real Slurm on the test cluster: slurmctld on the head, and slurmd on each host.
 
 Nodes have the same names as the hosts. Each has four CPUs, and character devices serve as its
-GPUs: two on a and b, and one on c.
+GPUs: two on a and b, and one on c. Those on b and c can be had in parts. Node d is host
+c again, in a partition of its own, as at a site where Slurm knows of no GPUs.
 """
 
 import os
@@ -13,6 +14,7 @@ from tests.support import needs, nvidia_smi
 from tests.support.launching import HVDLAUNCH, clean_environment, wait_until
 
 GPUS = {"a": 2, "b": 2, "c": 1}
+_SHARED = {"b": ",mps:200", "c": ",shard:4"}
 _DEVICES = ("/dev/null", "/dev/zero")
 
 
@@ -42,13 +44,15 @@ class Slurm:
             nvidia_smi.install(cluster[name].disk / "gpu", gpus, host=number)
             (folder / f"tmp-{name}").mkdir()
             self._nodes.append(self._start(cluster[name], "slurmd", "-D", "-N", name))
-        wait_until(lambda: self("sinfo", "-ho", "%T %D", check=False) == "idle 3", 60, "Slurm")
+        (folder / "tmp-d").mkdir()
+        self._nodes.append(self._start(cluster["c"], "slurmd", "-D", "-N", "d"))
+        wait_until(lambda: self("sinfo", "-ho", "%T %D", check=False) == "idle 4", 60, "Slurm")
 
     def _configure(self):
         folder, head = self._folder, self._cluster.head
         nodes = "".join(
             f"NodeName={name} NodeAddr={self._cluster[name].address} CPUs=4 RealMemory=4000 "
-            f"Gres=gpu:{gpus}\n"
+            f"Gres=gpu:{gpus}{_SHARED.get(name, '')}\n"
             for name, gpus in GPUS.items()
         )
         (folder / "slurm.conf").write_text(f"""
@@ -68,15 +72,17 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-GresTypes=gpu
+GresTypes=gpu,mps,shard
 MpiDefault=none
 ReturnToService=2
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1
 {nodes}
-PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=30
-PartitionName=urgent Nodes=ALL PriorityTier=2
+NodeName=d NodeAddr={self._cluster["c"].address} Port=6828 CPUs=4 RealMemory=4000
+PartitionName=main Nodes=a,b,c Default=YES PriorityTier=1 GraceTime=30
+PartitionName=urgent Nodes=a,b,c PriorityTier=2
+PartitionName=plain Nodes=d
 """)
         (folder / "gres.conf").write_text(
             "".join(
@@ -84,6 +90,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2
                 for name, gpus in GPUS.items()
                 for device in _DEVICES[:gpus]
             )
+            + "NodeName=b Name=mps Count=200\nNodeName=c Name=shard Count=4\n"
         )
 
     def _start(self, machine, daemon, *options):

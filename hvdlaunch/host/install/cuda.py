@@ -1,13 +1,25 @@
-"""What a GPU build needs: a CUDA compiler that matches TensorFlow's, and the cards to build for."""
+"""What a GPU build needs: a CUDA compiler that works on this host, and the cards to build for."""
 
 import glob
 import os
 import re
+import shlex
 import shutil
-from typing import Iterator, List, NamedTuple, Optional, Sequence
+import subprocess
+import tempfile
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 from hvdlaunch.errors import LaunchError, UsageError
 from hvdlaunch.host.install.target import output_of
+from hvdlaunch.host.probes import gpus
+
+# A login node has no card to ask, and a cluster has several kinds.
+_USUAL_CARDS = (60, 70, 75, 80, 86, 89, 90, 100, 120)
+_TRIAL = """#include <cmath>
+#include <stdexcept>
+#include <cuda_fp16.h>
+__global__ void twice(float* values) { values[threadIdx.x] *= 2; }
+"""
 
 
 class Toolkit(NamedTuple):
@@ -15,32 +27,46 @@ class Toolkit(NamedTuple):
     version: str
     architectures: List[int]
     """Compute capabilities, as 80 for 8.0."""
+    host_compiler: Optional[str] = None
+    """The toolkit's own C++ compiler, where nvcc cannot work with the system's."""
 
 
-def _smi(*arguments: str) -> str:
-    limit = ["timeout", "20"] if shutil.which("timeout") else []
-    return output_of([*limit, "nvidia-smi", *arguments]) or ""
+def cards() -> List[int]:
+    """Return the compute capabilities of this machine's cards, with 0 for an unknown one."""
+    found = gpus.find_gpus(dict(os.environ)).usable
+    return [int((gpu.capability or "0").replace(".", "")) for gpu in found]
 
 
-def has_gpu() -> bool:
-    return _smi("-L").startswith("GPU ")
+def find_toolkit(
+    major: int, architectures: Sequence[int], python: str, fetch: Callable[[int], str]
+) -> Toolkit:
+    """Find a toolkit for TensorFlow's CUDA `major`. `fetch` returns the home of a new one."""
+    problems: Dict[str, str] = {}
 
+    def toolkit_of(nvcc: str) -> Optional[Toolkit]:
+        version = re.search(r"release ((\d+)\.\d+)", output_of([nvcc, "--version"]) or "")
+        if not version or nvcc in problems:
+            return None
+        problems[nvcc] = f"is {version[0]}"
+        home = os.path.dirname(os.path.dirname(nvcc))
+        own = glob.glob(glob.escape(home) + "/bin/*-conda-linux-gnu-c++")
+        for compiler in [None, *own] if int(version[2]) == major else []:
+            error = _trial_error(nvcc, compiler)
+            if not error:
+                return Toolkit(home, version[1], _to_build(nvcc, architectures), compiler)
+            problems[nvcc] = "fails here: " + error
+        return None
 
-def find_toolkit(major: int, architectures: Sequence[int], python: str) -> Toolkit:
-    """Find the toolkit for TensorFlow's CUDA `major`.
-
-    `architectures` defaults to this machine's.
-    """
-    others = []
-    for nvcc in _compilers(python):
-        version = re.search(r"release (\d+)\.\d+", output_of([nvcc, "--version"]) or "")
-        if version and int(version[1]) == major:
-            home = os.path.dirname(os.path.dirname(nvcc))
-            return Toolkit(home, version[0].split()[1], _supported(nvcc, architectures or _cards()))
-        others += [f"{nvcc} is {version[0]}"] if version else []
-    found = f" ({', '.join(dict.fromkeys(others))})" if others else ""
+    found = next(filter(None, map(toolkit_of, _compilers(python))), None)
+    try:
+        found = found or toolkit_of(os.path.join(fetch(major), "bin", "nvcc"))
+    except LaunchError as error:
+        problems["getting one"] = "failed: " + error.message
+    if found:
+        return found
     raise LaunchError(
-        f"building Horovod for GPUs needs the compiler of CUDA {major}, and there is none{found}",
+        f"building Horovod for GPUs needs the compiler of CUDA {major}, and none works"
+        + "".join(f"\n  {what} {why}" for what, why in problems.items()),
         f"`module load cuda/{major}`, or get one without root by `conda create -p ~/cuda -c "
         f"conda-forge 'cuda-nvcc={major}.*'` and set CUDA_HOME=~/cuda; for CPUs only, use --cpu",
     )
@@ -57,19 +83,26 @@ def _compilers(python: str) -> Iterator[str]:
             yield os.path.join(os.path.expanduser(home), "bin", "nvcc")
 
 
-def _cards() -> List[int]:
-    found = re.findall(
-        r"^(\d+)\.(\d)$", _smi("--query-gpu=compute_cap", "--format=csv,noheader,nounits"), re.M
-    )
-    if not found:
-        raise UsageError(
-            "nvidia-smi does not report which cards to build for",
-            "name their compute capabilities, as in --cuda-arch 80,90 for the A100 and the H100",
+def _trial_error(nvcc: str, compiler: Optional[str]) -> Optional[str]:
+    """Up to 12.9, nvcc rejects the headers of glibc 2.41, and each release rejects newer gcc."""
+    compiler = compiler or shutil.which(shlex.split(os.environ.get("CXX") or "c++")[0]) or "c++"
+    with tempfile.TemporaryDirectory() as work:
+        with open(os.path.join(work, "trial.cu"), "w") as file:
+            file.write(_TRIAL)
+        done = subprocess.run(
+            [os.path.abspath(nvcc), "-ccbin", compiler, "-c", "trial.cu"],
+            cwd=work,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            check=False,
         )
-    return [int(major + minor) for major, minor in found]
+    lines = done.stdout.decode("utf-8", "replace").splitlines() or ["no output"]
+    return next((e for e in lines if "error" in e), lines[-1])[-200:] if done.returncode else None
 
 
-def _supported(nvcc: str, wanted: Sequence[int]) -> List[int]:
+def _to_build(nvcc: str, wanted: Sequence[int]) -> List[int]:
+    """Code for a card also runs on later ones of its generation. The newest gets PTX as well."""
     known = sorted(
         {int(number) for number in re.findall(r"\bsm_(\d+)\b", output_of([nvcc, "--help"]) or "")}
     )
@@ -78,4 +111,5 @@ def _supported(nvcc: str, wanted: Sequence[int]) -> List[int]:
             f"{nvcc} cannot build for compute capability {number / 10:.1f}",
             f"use another release of CUDA, or choose --cuda-arch from {', '.join(map(str, known))}",
         )
-    return sorted(set(wanted))
+    older = [] if wanted else [card for card in cards() if card < _USUAL_CARDS[0]]
+    return sorted(set(wanted) or {*_USUAL_CARDS, *older}.intersection(known))

@@ -1,5 +1,6 @@
 """The order of a set-up: TensorFlow, then Horovod, then mpi4py and Keras 2."""
 
+import functools
 import glob
 import os
 import platform
@@ -7,7 +8,8 @@ import subprocess
 from typing import NamedTuple, Optional, Sequence
 
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.host.install import cuda
+from hvdlaunch.host.install import cuda, libraries
+from hvdlaunch.host.install.conda_compiler import fetch_compiler
 from hvdlaunch.host.install.keras import check_keras, choose_keras
 from hvdlaunch.host.install.mpi4py import install_mpi4py
 from hvdlaunch.host.install.recipe import Recipe, recipe_for, require_build_tools, require_mpi
@@ -16,6 +18,7 @@ from hvdlaunch.host.install.target import Target, version_tuple
 from hvdlaunch.host.install.wheel import wheel_for
 
 DEFAULT_TENSORFLOW = "2.22"
+_TURING = 75
 _FIRST_WITH_CUDA_12 = (2, 15)  # and the first whose CUDA libraries come from pip
 
 
@@ -40,7 +43,8 @@ def prepare(target: Target, steps: Steps, options: SetupOptions) -> Recipe:
             "remove or rename it",
         )
     check_keras(options.keras, installed["version"] if installed else options.tensorflow)
-    gpu = cuda.has_gpu() if options.gpu is None else options.gpu
+    cards = [] if options.gpu is False else cuda.cards()
+    gpu = bool(cards or options.gpu)
     if gpu and installed and not installed["build"]["cuda"] and not options.gpu:
         steps.say(
             "this TensorFlow cannot use the machine's GPU; `hvdlaunch setup --gpu` replaces it"
@@ -53,11 +57,21 @@ def prepare(target: Target, steps: Steps, options: SetupOptions) -> Recipe:
         _install_tensorflow(target, steps, options, gpu)
     if not gpu:
         return recipe_for(target)
-    major = version_tuple(target.packages["tensorflow"]["build"]["cuda_version"] or "12")[0]
-    toolkit = cuda.find_toolkit(major, options.architectures, target.python)
+    build = target.packages["tensorflow"]["build"]
+    major = version_tuple(build["cuda_version"] or "12")[0]
+    toolkit = _toolkit(major, target, steps, options)
     if major >= 11 and not os.path.isdir(target.nccl):
-        target.pip("installing NCCL", ["install", f"nvidia-nccl-cu{major}"])
+        target.pip("installing NCCL", ["install", libraries.nccl_pin(build, major)])
+    is_too_new = version_tuple(build["installed"].get("cudnn", "")) >= (9, 11)
+    pins = libraries.cudnn_pins(build, major)
+    if is_too_new and pins and any(0 < card < _TURING for card in cards):
+        target.pip("installing a cuDNN that suits the cards", ["install", *pins])
     return recipe_for(target, toolkit)
+
+
+def _toolkit(major: int, target: Target, steps: Steps, options: SetupOptions) -> cuda.Toolkit:
+    fetch = functools.partial(fetch_compiler, target, steps)
+    return cuda.find_toolkit(major, options.architectures, target.python, fetch)
 
 
 def finish(recipe: Recipe, target: Target, steps: Steps, options: SetupOptions) -> None:
@@ -75,9 +89,16 @@ def _install_tensorflow(target: Target, steps: Steps, options: SetupOptions, gpu
     replaced = target.packages.get("tensorflow")
     version = replaced["version"] if replaced else options.tensorflow
     name = "tensorflow-cpu" if platform.machine() == "x86_64" else "tensorflow"
-    if gpu and version_tuple(version) >= _FIRST_WITH_CUDA_12:
-        name = "tensorflow[and-cuda]"
-        cuda.find_toolkit(12, options.architectures, target.python)
+    has_extra = gpu and version_tuple(version) >= _FIRST_WITH_CUDA_12
+    if gpu and platform.machine() != "x86_64":
+        raise LaunchError(
+            f"PyPI's TensorFlow for {platform.machine()} has no CUDA",
+            "install NVIDIA's build for this machine, or use its container, and run `hvdlaunch "
+            "setup` again; for CPUs only, use --cpu",
+        )
+    if has_extra:
+        name = "tensorflow"
+        _toolkit(12, target, steps, options)
     elif gpu:
         name = "tensorflow-gpu" if version_tuple(version) < (2, 1) else "tensorflow"
     if replaced:
@@ -88,6 +109,12 @@ def _install_tensorflow(target: Target, steps: Steps, options: SetupOptions, gpu
     # Older releases state no upper bound, and fail to import with a newer protobuf.
     bounds = ["protobuf<3.21"] if version_tuple(version) < (2, 10) else []
     target.pip(f"installing {name} {version}", ["install", f"{name}=={version}.*", *bounds])
+    if has_extra:
+        build, version = target.packages["tensorflow"]["build"], target.version_of("tensorflow")
+        major = version_tuple(build["cuda_version"] or "12")[0]
+        pins = [libraries.nccl_pin(build, major), *libraries.cudnn_pins(build, major)]
+        extra = f"tensorflow[and-cuda]=={version}"
+        target.pip("installing NVIDIA's libraries", ["install", extra, *pins])
 
 
 def _compile_bytecode(target: Target, steps: Steps) -> None:

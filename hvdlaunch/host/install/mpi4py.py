@@ -2,11 +2,12 @@
 
 import glob
 import os
+import shutil
 import tempfile
 
 from hvdlaunch.host.install.recipe import Recipe
 from hvdlaunch.host.install.steps import Steps, cache_directory
-from hvdlaunch.host.install.target import Target
+from hvdlaunch.host.install.target import Target, output_of
 
 _STAMP = "hvdlaunch-build"
 
@@ -23,6 +24,8 @@ def install_mpi4py(recipe: Recipe, target: Target, steps: Steps) -> None:
             options = ["--no-binary", "mpi4py", "--no-cache-dir", "--no-deps", "--wheel-dir", work]
             # Thin wrappers gain nothing from an optimiser that takes minutes over them.
             env = {"MPICC": "mpicc", "CFLAGS": os.environ.get("CFLAGS", "") + " -O0 -g0"}
+            if not shutil.which((output_of(["mpicc", "-show"]) or "cc").split()[0]):
+                env["OMPI_CC"] = os.environ.get("CC", "cc")  # conda's names one that it lacks.
             target.pip("compiling mpi4py", ["wheel", *options, "mpi4py"], env)
             (name,) = os.listdir(work)
             os.rename(os.path.join(work, name), os.path.join(folder, name))

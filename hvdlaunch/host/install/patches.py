@@ -74,7 +74,22 @@ _WITH_NCCL = [
         "find that NCCL without LD_LIBRARY_PATH",
         _TARGET,
         "$ORIGIN/../../tensorflow/python",
-        "$ORIGIN/../../tensorflow/python;$ORIGIN/../../nvidia/nccl/lib",
+        "$ORIGIN/../../tensorflow/python;$ENV{NCCL_RUN_PATH}",
+    ),
+    Patch(
+        "let nvcc have a C++ compiler of its own, where it rejects the system's",
+        "CMakeLists.txt",
+        'set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")',
+        'set(CMAKE_CUDA_HOST_COMPILER "$ENV{CUDAHOSTCXX}")\nif(NOT CMAKE_CUDA_HOST_COMPILER)\n'
+        '    set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")\nendif()',
+    ),
+    Patch(
+        "link with none of that compiler's libraries",
+        "CMakeLists.txt",
+        "    enable_language(CUDA)\n",
+        '    enable_language(CUDA)\n    if(NOT "$ENV{CUDAHOSTCXX}" STREQUAL "")\n'
+        '        list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES INCLUDE REGEX "/targets/")\n'
+        "    endif()\n",
     ),
 ]
 _WITH_NEW_STREAMS = [

@@ -1,6 +1,5 @@
 """Everything that a Horovod wheel depends on, which is also its key in the cache."""
 
-import glob
 import hashlib
 import json
 import os
@@ -13,6 +12,7 @@ from hvdlaunch.errors import LaunchError
 from hvdlaunch.host.install.cuda import Toolkit
 from hvdlaunch.host.install.patches import Patch, patches_for
 from hvdlaunch.host.install.target import Target, output_of, version_tuple
+from hvdlaunch.shared.checksums import checksum
 
 HOROVOD_VERSION = "0.28.1"
 HOROVOD_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -20,6 +20,8 @@ HOROVOD_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67e
 BUILD_TOOLS = ["cmake>=3.25,<4", "setuptools<76", "wheel<0.46", "packaging"]
 
 _COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS")
+_CUDA_VARIABLES = ("CUDAFLAGS", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_PIP_NCCL = "$ORIGIN/../../nvidia/nccl/lib"
 
 
 class Recipe(NamedTuple):
@@ -91,13 +93,19 @@ def recipe_for(target: Target, toolkit: Optional[Toolkit] = None) -> Recipe:
             HOROVOD_NCCL_LINK="SHARED",
             HOROVOD_BUILD_CUDA_CC_LIST=cards,
         )
-        nccl = glob.glob(
-            glob.escape(os.path.dirname(os.path.dirname(target.nccl))) + "/nvidia_nccl*"
+        own_nccl = os.environ.get("HOROVOD_NCCL_HOME")
+        nccl = os.path.abspath(os.path.expanduser(own_nccl)) if own_nccl else target.nccl
+        env["NCCL_RUN_PATH"] = f"{nccl}/lib;{nccl}/lib64" if own_nccl else _PIP_NCCL
+        inputs.update(
+            cuda=toolkit.version,
+            cuda_flags={name: os.environ.get(name) for name in _CUDA_VARIABLES},
+            cuda_host=toolkit.host_compiler and output_of([toolkit.host_compiler, "--version"]),
+            nccl=checksum(os.path.join(nccl, "include", "nccl.h")),
         )
-        inputs.update(cuda=toolkit.version, nccl=sorted(map(os.path.basename, nccl)))
         paths = {
             "HOROVOD_CUDA_HOME": toolkit.home,
-            "HOROVOD_NCCL_HOME": os.environ.get("HOROVOD_NCCL_HOME") or target.nccl,
+            "HOROVOD_NCCL_HOME": nccl,
+            "CUDAHOSTCXX": toolkit.host_compiler or "",
             # conda keeps the headers and libraries only here, where Horovod does not look.
             "CMAKE_PREFIX_PATH": os.path.join(
                 toolkit.home, "targets", platform.machine() + "-linux"

@@ -5,7 +5,7 @@ import sys
 from typing import Optional
 
 from hvdlaunch.host.probes import machine, packages, scripts
-from hvdlaunch.host.probes.gpus import GpuFacts, find_gpus
+from hvdlaunch.host.probes.gpus import DEADLINE_SECONDS, GpuFacts, find_gpus
 from hvdlaunch.host.probes.interfaces import list_interfaces, network_id
 from hvdlaunch.host.probes.mpi import MpiFacts, find_mpi
 from hvdlaunch.host.system.children import BUNDLE, is_program
@@ -32,7 +32,7 @@ def gather(question: GatherFacts) -> HostFacts:
         cuda_libraries = machine.cuda_libraries(env, tensorflow.location)
     is_unpatched = horovod and "+hvdlaunch" not in (horovod.version or "")
 
-    gpus = find_gpus(env) if question.gpus else GpuFacts()
+    gpus = find_gpus(env, question.gpu_seconds or DEADLINE_SECONDS) if question.gpus else GpuFacts()
     mpi = find_mpi(env) if question.mpi else MpiFacts()
     path = os.pathsep.join([env.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     return HostFacts(
@@ -56,6 +56,8 @@ def gather(question: GatherFacts) -> HostFacts:
         open_mpi=mpi.version,
         mpi_has_pmix=mpi.has_pmix,
         slurm_has_pmix=mpi.slurm_has_pmix,
+        site_settings=[*machine.nccl_settings(env), *mpi.settings],
+        machine=os.uname().machine,
         network_id=network_id(),
         interfaces=list_interfaces(),
         own_address=machine.own_address() if is_unpatched else None,

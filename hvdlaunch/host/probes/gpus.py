@@ -11,11 +11,13 @@ from hvdlaunch.host.probes.machine import cpu_list
 from hvdlaunch.host.system.children import is_program, run
 from hvdlaunch.shared.protocol.facts import Gpu, GpuProcess, LostGpu
 
-DEADLINE_SECONDS = 10
+DEADLINE_SECONDS = 45  # Without persistence mode, it can take half a minute to wake 8 cards.
+_WSL = "/usr/lib/wsl/lib"
 _INVALID_ARGUMENT = 2
 _NVIDIA = "0x10de"
 _DISPLAY_CLASSES = ("0x0300", "0x0302")
-_CARD = re.compile(r"GPU (\d+): (.*) \(UUID: (GPU-\S+)\)")
+_CARD = re.compile(r"GPU (\d+): (.*) \(UUID: (\S+)\)")
+_UUID = re.compile(r"GPU-|[0-9a-f]{8}-")  # A Jetson's has no prefix.
 _INSTANCE = re.compile(r"\s+(MIG \S+)\s+Device\s+\d+: \(UUID: (MIG-\S+)\)")
 _LOST = re.compile(
     r"Unable to determine the device handle for gpu\s*(?:(\d+): )?([0-9a-f:.]+):", re.I
@@ -51,28 +53,35 @@ class _Details(NamedTuple):
     near_cpus: Sequence[int] = ()
 
 
-def find_gpus(env: Dict[str, str]) -> GpuFacts:
+def _with_wsl(env: Dict[str, str]) -> Dict[str, str]:
+    """WSL 2 has nvidia-smi in a folder that is not on the PATH of an SSH login."""
+    return {**env, "PATH": env.get("PATH", os.defpath) + os.pathsep + _WSL}
+
+
+def find_gpus(env: Dict[str, str], seconds: float = DEADLINE_SECONDS) -> GpuFacts:
+    env = _with_wsl(env)
     facts = GpuFacts(
         nvidia_hardware=_on_pci_bus() or os.environ.get("HVDLAUNCH_GPUS_OUTSIDE", "0") != "0",
-        has_nvidia_smi=is_program("nvidia-smi", env.get("PATH", os.defpath)),
+        has_nvidia_smi=is_program("nvidia-smi", env["PATH"]),
         visible_devices=env.get("CUDA_VISIBLE_DEVICES"),
         granted_devices=os.environ.get("HVDLAUNCH_GRANTED_GPUS"),
     )
     if not facts.has_nvidia_smi:
         return facts
-    (status, listing), details, users = _in_parallel(
-        lambda: run(["nvidia-smi", "-L"], DEADLINE_SECONDS, env),
-        lambda: _details(env),
-        lambda: query("compute-apps", "gpu_uuid,pid,used_memory,process_name", env),
+    (status, listing), details, users, filled = _in_parallel(
+        lambda: run(["nvidia-smi", "-L"], seconds, env),
+        lambda: _details(env, seconds),
+        lambda: query("compute-apps", "gpu_uuid,pid,used_memory,process_name", env, seconds),
+        lambda: {row[0]: row[1] for row in query("gpu", "uuid,memory.used", env, seconds)},
     )
     if status is None:
-        problem = f"nvidia-smi did not answer within {DEADLINE_SECONDS} s"
+        problem = f"nvidia-smi did not answer within {seconds:g} s"
         return facts._replace(nvidia_hardware=True, problem=problem)
     listed, lost = _parse_listing(listing)
     gpus = []
     for each in listed:
         if lost and each.card not in details:  # A lost GPU makes a query of all of them fail.
-            details.update(_details(env, "--id=" + each.card))
+            details.update(_details(env, seconds, "--id=" + each.card))
         known: _Details = details.get(each.card, _Details())
         # nvidia-smi does not tell which MIG instance a process runs on, so none counts as busy.
         processes = [
@@ -82,6 +91,7 @@ def find_gpus(env: Dict[str, str]) -> GpuFacts:
             and pid.isdigit()
             and not program.rpartition("/")[2].startswith(_HARMLESS)
         ]
+        seen = sum(_number(used) or 0 for uuid, _, used, _ in users if uuid == each.uuid)
         gpus.append(
             Gpu(
                 each.number,
@@ -92,6 +102,7 @@ def find_gpus(env: Dict[str, str]) -> GpuFacts:
                 known.capability,
                 processes,
                 known.near_cpus,
+                max(0, (_number(filled.get(each.uuid, "")) or 0) - seen),
             )
         )
     error_text = " ".join(listing.split())[:400] or f"status {status}"
@@ -139,8 +150,9 @@ def _parse_listing(listing: str) -> Tuple[List[_Listed], List[LostGpu]]:
     return gpus, lost
 
 
-def _details(env: Dict[str, str], *options: str) -> Dict[str, _Details]:
-    rows = query("gpu", "uuid,memory.total,driver_version,pci.bus_id,compute_cap", env, options)
+def _details(env: Dict[str, str], seconds: float, *options: str) -> Dict[str, _Details]:
+    fields = "uuid,memory.total,driver_version,pci.bus_id,compute_cap"
+    rows = query("gpu", fields, env, seconds, options)
     return {
         uuid: _Details(
             _number(memory),
@@ -154,15 +166,16 @@ def _details(env: Dict[str, str], *options: str) -> Dict[str, _Details]:
 
 
 def query(
-    kind: str, fields: str, env: Dict[str, str], options: Sequence[str] = ()
+    kind: str, fields: str, env: Dict[str, str], seconds: float = 10, options: Sequence[str] = ()
 ) -> List[List[str]]:
     """Return the rows of a query whose first field is a UUID. Its last field may hold commas."""
     command = ["nvidia-smi", f"--query-{kind}={fields}", "--format=csv,noheader,nounits", *options]
-    status, output = run(command, DEADLINE_SECONDS, env)
+    status, output = run(command, seconds, _with_wsl(env))
     if status == _INVALID_ARGUMENT and fields.endswith(",compute_cap"):  # before driver 510
-        return [[*row, ""] for row in query(kind, fields.rpartition(",")[0], env, options)]
+        older = query(kind, fields.rpartition(",")[0], env, seconds, options)
+        return [[*row, ""] for row in older]
     rows = (line.strip().split(", ", fields.count(",")) for line in output.splitlines())
-    return [row for row in rows if len(row) > fields.count(",") and row[0].startswith("GPU-")]
+    return [row for row in rows if len(row) > fields.count(",") and _UUID.match(row[0])]
 
 
 def _number(text: str) -> Optional[int]:

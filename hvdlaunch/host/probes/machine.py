@@ -82,3 +82,12 @@ def own_address() -> str:
         return str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
     except (OSError, UnicodeError):
         return ""
+
+
+def nccl_settings(env: Dict[str, str]) -> List[str]:
+    """List what the site or the user has set in NCCL's files, which a variable would override."""
+    names: List[str] = []
+    for path in (env.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+        with contextlib.suppress(OSError), open(path, encoding="latin-1") as file:
+            names += re.findall(r"^(NCCL_\w+)=", file.read(), re.MULTILINE)
+    return names

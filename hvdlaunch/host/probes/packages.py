@@ -7,14 +7,17 @@ hvdlaunch, so that any interpreter can run the bare file.
 import contextlib
 import glob
 import json
+import mmap
 import os
 import re
+import struct
 import sys
 from importlib.machinery import PathFinder
 from typing import Any, Dict, List, Optional
 
 KERAS_2_MARK = "hvdlaunch-keras-2"
 """A file at the top of an environment whose jobs get tf_keras."""
+_FAT_BINARY = bytes.fromhex("50ed55ba01001000")
 _METADATA = re.compile(r"(?P<name>[^-]+)-(?P<version>[^-]+?)(-py[\d.]+)?\.(dist|egg)-info")
 _PROVIDERS = {
     "tensorflow": r"(nvidia_|intel_)?(tensorflow|tf_nightly)(_(cpu|gpu|rocm|macos|aarch64))?",
@@ -70,7 +73,7 @@ def _first(pattern: str, text: str) -> Optional[str]:
 def _tensorflow_build(location: str) -> Dict[str, Any]:
     """Read the build information.
 
-    1.15 keeps its code in tensorflow_core. 2.22 states its CUDA only as a requirement.
+    1.15 keeps its code in tensorflow_core. 2.22 states its CUDA and its cards only in a header.
     """
     folder = glob.escape(os.path.dirname(location))
     names = ("tensorflow", "tensorflow_core")
@@ -80,20 +83,57 @@ def _tensorflow_build(location: str) -> Dict[str, Any]:
     if not re.search(r"is_cuda_build\W+True|cuda_version_number\W+\d", info):
         return {"cuda": False if info else None}
     needs = _head(f"{folder}/tensorflow-*.dist-info/METADATA").decode("latin-1")
-    cards = _first(r"cuda_compute_capabilities\W+?\[(.*?)\]", info) or ""
+    config = _head(f"{folder}/tensorflow/include/third_party/gpus/cuda/cuda_config.h").decode(
+        "latin-1"
+    )
+    listed = _first(r"cuda_compute_capabilities\W+?\[(.*?)\]", info) or ""
+    cards = re.findall(r"\d+", _first(r"TF_CUDA_COMPUTE_CAPABILITIES(.*)", config) or "")
+    # The header does not say so, but the last is there as PTX.
+    in_header = [f"sm_{card}" for card in cards[:-1]] + [f"compute_{card}" for card in cards[-1:]]
     return {
         "cuda": True,
         "cuda_version": _first(r"cuda_version(?:_number)?\W+([\d.]+)", info)
+        or _first(r'TF_CUDA_VERSION "([\d.]+)', config)
         or _first(r"nvidia-cuda-runtime\S*?[>=]=(\d+\.\d+)", needs),
         "cudnn_version": _first(r"cudnn_version(?:_number)?\W+(\d+)", info)
         or _first(r"nvidia-cudnn\S*?[>=]=(\d+)", needs),
-        "capabilities": re.findall(r"(?:sm|compute)_\d+", cards),
+        "capabilities": re.findall(r"(?:sm|compute)_\d+", listed) or in_header,
+        "requires": {
+            "nccl": _first(r"nvidia-nccl[^;]*?[>=]= ?([\d.]+)", needs),
+            "cudnn": _first(r"nvidia-cudnn[^;]*?[>=]= ?([\d.]+)", needs),
+            "is_cudnn_exact": bool(re.search(r"nvidia-cudnn[^;]*==", needs)),
+        },
+        "installed": dict(
+            re.findall(
+                r"/nvidia_(nccl|cudnn)_cu\d+-([^/]+)\.dist-info$",
+                "\n".join(sorted(glob.glob(folder + "/nvidia_*"))),
+                re.MULTILINE,
+            )
+        ),
     }
+
+
+def _cuda_code(path: str) -> List[str]:
+    """List the cards that a library has code for, from the headers of its fat binaries."""
+    found = set()
+    with contextlib.suppress(OSError, ValueError, struct.error), open(
+        path, "rb"
+    ) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        at = data.find(_FAT_BINARY)
+        while at >= 0:
+            at, end = at + 16, at + 16 + struct.unpack_from("<Q", data, at + 8)[0]
+            while at < end:
+                kind, header, size, card = struct.unpack_from("<H2xIQ12xI", data, at)
+                found.add(f"compute_{card}" if kind == 1 else f"sm_{card}")
+                at += max(1, header + size)
+            at = data.find(_FAT_BINARY, at)
+    return sorted(found)
 
 
 def _horovod_build(location: str) -> Dict[str, Any]:
     folder = glob.escape(location)
-    library = _head(f"{folder}/tensorflow/mpi_lib*.so")
+    pattern = f"{folder}/tensorflow/mpi_lib*.so"
+    library = _head(pattern)
     return {
         "tensorflow": _first(
             r'"tensorflow": "(.*?)"', _head(f"{folder}/metadata.json").decode("latin-1")
@@ -102,6 +142,11 @@ def _horovod_build(location: str) -> Dict[str, Any]:
         "gloo": b"GlooAllreduce" in library,
         "nccl": b"NCCLAllreduce" in library,
         "mpi": b"MPIAllreduce" in library,
+        "capabilities": [
+            card
+            for path in (glob.glob(pattern)[:1] if b"NCCLAllreduce" in library else ())
+            for card in _cuda_code(path)
+        ],
     }
 
 

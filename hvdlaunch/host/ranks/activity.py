@@ -12,8 +12,9 @@ from hvdlaunch.shared.protocol.notices import Activity, Pulse
 from hvdlaunch.shared.protocol.record import Message
 from hvdlaunch.shared.protocol.wire import HOROVOD_THREAD
 
-# These spin while they wait, so their work says nothing about the script's.
-_WAITING_THREADS = (HOROVOD_THREAD.encode(), b"NCCL", b"cuda")
+# These spin while they wait, so their work says nothing about the script's. The last polls
+# the GPU for TensorFlow, which it would do for ever behind a collective that hangs.
+_WAITING_THREADS = (HOROVOD_THREAD.encode(), b"NCCL", b"cuda", b"tf_Device_Event")
 _HOOK_SECONDS = 3.0  # A forked rank has TensorFlow before its hook can report.
 _GPU_PERIODS = 3  # nvidia-smi is slow, so it is asked less often.
 

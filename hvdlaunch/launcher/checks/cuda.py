@@ -21,6 +21,16 @@ _DRIVERS: dict[Version, str] = {
     (12,): "525.60.13",
     (13,): "580",
 }
+# A driver compiles only the PTX of its own CUDA or an older one. From 12.5 on, TensorFlow's
+# generated kernels have the PTX of the CUDA that it was built with.
+_PTX_DRIVERS: dict[Version, str] = {
+    (12, 5): "555",
+    (12, 6): "560",
+    (12, 8): "570",
+    (12, 9): "575",
+    (13, 0): "580",
+    (13, 1): "590",
+}
 # The first CUDA that knows each generation of cards, and the oldest card that each CUDA knows.
 _FIRST_CUDA = [((10, 0), (12, 8)), ((9, 0), (11, 8)), ((8, 0), (11, 0)), ((7, 5), (10, 0))]
 _OLDEST_CARD = {10: (3, 5), 11: (3, 5), 12: (5, 0), 13: (7, 5)}
@@ -71,6 +81,9 @@ def check_cuda(host: HostPlan, tensorflow: Package) -> Iterator[Finding]:
         message += ", so training would run on the CPU"
         if host.facts.in_container and host.spec.wrapper:
             yield error("cpu-build", "this is a CPU image: " + message, "use an image for GPUs")
+        elif host.facts.machine != "x86_64":
+            fix = f"PyPI has no CUDA build for {host.facts.machine}: install NVIDIA's, or use its "
+            yield error("cpu-build", message, fix + "container, or use --device cpu")
         else:
             yield error("cpu-build", message, _SETUP + ", or use --device cpu")
     cuda = _version(build.get("cuda_version") or "")[:2]
@@ -89,21 +102,59 @@ def check_cuda(host: HostPlan, tensorflow: Package) -> Iterator[Finding]:
     for gpu in host.gpus:
         kinds.setdefault((gpu.name, capability_of(gpu)), set()).add(str(gpu.index))
     for (card, capability), indices in kinds.items():
-        if capability and (problem := _card_problem(capability, cuda, tensorflow)):
+        if not capability:
+            continue
+        which = f"GPU {fold_numbers(indices)} ({card}, compute capability {_dotted(capability)})"
+        if problem := _card_problem(capability, cuda, tensorflow):
             level, why, fix = problem
-            which = (
-                f"GPU {fold_numbers(indices)} ({card}, compute capability {_dotted(capability)})"
-            )
             verb = "cannot be used by" if level == "error" else "has no ready-made code in"
             yield Finding(host.name, "card", level, f"{which} {verb} {name}\n  {why}", fix)
+        if not (problem and problem[0] == "error"):
+            for check, why, fix in _other_problems(host, capability, cuda, tensorflow):
+                yield error(check, f"{which} {why}", fix)
     yield from _libraries(host, name, cuda, build.get("cudnn_version"))
 
 
+def _built(package: Package) -> list[tuple[str, Version]]:
+    pairs = (each.split("_") for each in package.build.get("capabilities", ()))
+    return [(kind, divmod(int(number), 10)) for kind, number in pairs]
+
+
+def _code_for(card: Version, package: Package) -> set[str]:
+    """Return `sm` if it has machine code for the card, and `compute` if it has PTX for it."""
+    return {
+        kind
+        for kind, target in _built(package)
+        if target <= card and (kind == "compute" or target[0] == card[0])
+    }
+
+
+def _other_problems(
+    host: HostPlan, card: Version, cuda: Version, tensorflow: Package
+) -> Iterator[tuple[str, str, str]]:
+    driver, horovod = host.gpus[0].driver, host.facts.packages.get("horovod")
+    needed = _PTX_DRIVERS.get(cuda)
+    is_from_ptx = _code_for(card, tensorflow) == {"compute"}
+    if is_from_ptx and needed and driver and _version(driver) < _version(needed):
+        yield (
+            "driver",
+            f"runs TensorFlow {tensorflow.version}'s kernels from PTX, which driver {driver} "
+            f"cannot compile: it needs {needed} or later",
+            "upgrade the driver, or install TensorFlow 2.17 or older; with NVIDIA's "
+            "forward-compatibility package, use --skip-check driver",
+        )
+    cudnn = tensorflow.build["installed"].get("cudnn", "")
+    if card < (7, 5) and _version(cudnn) >= (9, 11):
+        yield "libraries", f"is too old for cuDNN {cudnn}", _SETUP + ", which installs 9.10"
+    is_used = "horovod" in host.facts.needs
+    if horovod and is_used and _built(horovod) and not _code_for(card, horovod):
+        cards = ", ".join(horovod.build["capabilities"])
+        why = f"has no code in its Horovod, which is built for {cards}: gradients would be wrong"
+        yield "card", why, _SETUP
+
+
 def _card_problem(card: Version, cuda: Version, tensorflow: Package) -> tuple[str, str, str] | None:
-    built = [
-        (kind, divmod(int(number), 10))
-        for kind, _, number in (each.partition("_") for each in tensorflow.build["capabilities"])
-    ]
+    built = _built(tensorflow)
     oldest = min((target for _, target in built), default=_OLDEST_CARD.get(cuda[0], (3, 0)))
     if card < oldest:
         why = (
@@ -119,8 +170,9 @@ def _card_problem(card: Version, cuda: Version, tensorflow: Package) -> tuple[st
     if cuda >= (11,) and (
         not built or any(kind == "compute" and target <= card for kind, target in built)
     ):
-        why = "It will be compiled at the first start, which can take half an hour and may fail."
-        return "warning", why, f"use a TensorFlow built for CUDA {_dotted(first)} or later"
+        why = "It will be compiled at the first start, which can take half an hour."
+        fix = "run `hvdlaunch doctor` first; the driver keeps what it has compiled in ~/.nv"
+        return "warning", why, fix
     why = "It would take the GPU's memory and sit at 0% use, or produce NaN losses."
     return (
         "error",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hvdlaunch.launcher.checks.finding import Finding
+from hvdlaunch.launcher.plan.devices import granted_gpus
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
 from hvdlaunch.launcher.ranges import fold_numbers
 from hvdlaunch.shared.protocol.facts import Gpu
@@ -21,7 +22,7 @@ def check_gpus(plan: LaunchPlan) -> Iterator[Finding]:
             yield Finding(host.name, "same-machine", "error", message, "list the machine once")
         if plan.device == "gpu":
             yield from _lost(host)
-        for gpu in (gpu for gpu in host.gpus if gpu.processes):
+        for gpu in (gpu for gpu in host.gpus if gpu.is_busy):
             yield _busy(host, gpu)
         if instances := [gpu.name for gpu in host.gpus if gpu.is_mig]:
             yield Finding(
@@ -33,6 +34,16 @@ def check_gpus(plan: LaunchPlan) -> Iterator[Finding]:
                 "a script must not index the GPUs by local rank; for speed, use whole GPUs",
             )
         node = host.spec.slurm
+        granted = len(granted_gpus(host.facts))
+        if node and host.gpus and len(host.gpus) == granted < node.gpus:
+            yield Finding(
+                host.name,
+                "slurm-gpus",
+                "error",
+                f"the Slurm job has {node.gpus} GPUs there, but its step was given only {granted}",
+                "end the job's other steps, and start hvdlaunch without srun; Slurm 26.05.3 has "
+                "mended this for steps that overlap",
+            )
         if node and node.cpus < len(host.gpus):
             message = f"Slurm granted fewer CPUs ({node.cpus}) than GPUs, which will wait for data"
             yield Finding(host.name, "cpus", "warning", message, "ask for --cpus-per-gpu=4 or so")
@@ -56,11 +67,15 @@ def _busy(host: HostPlan, gpu: Gpu) -> Finding:
         f"{user.name} (pid {user.pid}" + (f", {user.memory_mib:,} MiB)" if user.memory_mib else ")")
         for user in gpu.processes
     )
-    taken = sum(user.memory_mib or 0 for user in gpu.processes)
+    if gpu.is_filled:
+        users += ", and " * bool(users)
+        users += f"something that cannot be seen from here ({gpu.hidden_mib:,} MiB)"
+    taken = sum(user.memory_mib or 0 for user in gpu.processes) + gpu.hidden_mib
+    is_shared = host.spec.slurm and host.spec.slurm.share
     return Finding(
         host.name,
         "busy-gpu",
-        "error" if gpu.memory_mib and taken * 2 > gpu.memory_mib else "warning",
+        "error" if gpu.memory_mib and taken * 2 > gpu.memory_mib and not is_shared else "warning",
         f"GPU {gpu.index} is in use by {users}",
         "use --gpus free, or wait for that process",
     )

@@ -123,6 +123,10 @@ def _differences(plan: LaunchPlan) -> Iterator[Finding]:
             return None
         return "with NCCL" if horovod.build["nccl"] else "without NCCL"
 
+    def nccl_version(host: HostPlan) -> str | None:
+        tensorflow = host.facts.packages.get("tensorflow") if nccl(host) == "with NCCL" else None
+        return tensorflow.build.get("installed", {}).get("nccl") if tensorflow else None
+
     script, same_setup = script_of(plan.spec.command), "set the hosts up alike, or choose --python"
     aspects: list[tuple[str, Callable[[HostPlan], str | None], str, str]] = [
         ("Python", python, "warning", same_setup),
@@ -130,6 +134,7 @@ def _differences(plan: LaunchPlan) -> Iterator[Finding]:
         ("Keras", keras, "error", "give all hosts the same `hvdlaunch setup --keras`"),
         ("Horovod", package("horovod"), "error", same_setup),
         ("Horovod", nccl, "error", same_setup),
+        ("NCCL", nccl_version, "error", "install one version of nvidia-nccl-cu12 on all hosts"),
         (
             f"{script} of checksum",
             lambda host: host.facts.script_checksum,

@@ -41,7 +41,7 @@ _architectures = values.matching(
 @click.option(
     "--gpu/--cpu", default=None, help="Build with CUDA and NCCL. [default: on a GPU host]"
 )
-@click.option("--cuda-arch", metavar="LIST", default="", help="Build for these cards, as in 80,90.")
+@click.option("--cuda-arch", metavar="LIST", default="", help="Only these cards, as in 80,90.")
 @click.option(
     "--mpi", is_flag=True, help="Insist on MPI, and build mpi4py against the same library."
 )

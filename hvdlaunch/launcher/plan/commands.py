@@ -11,7 +11,8 @@ from hvdlaunch.launcher.spec.arguments import changed, span_of, values_of
 from hvdlaunch.shared.invocation import program_of
 
 _INTERPRETERS = ("python", "python3")
-_EXAMPLE = "hvdlaunch/rank/example/digits.py"
+BUNDLED = "<hvdlaunch>/hvdlaunch/rank/example/"
+"""A script in this folder is run from each host's bundle."""
 
 
 def uses_job_interpreter(command: Sequence[str]) -> bool:
@@ -25,7 +26,9 @@ def script_of(command: Sequence[str]) -> str | None:
 
 
 def rank_commands(plan: LaunchPlan, host: HostPlan) -> Iterator[tuple[RankPlan, list[str]]]:
-    argv = list(plan.spec.command) or [f"{host.facts.bundle}/{_EXAMPLE}"]
+    argv = list(plan.spec.command) or [BUNDLED + "digits.py"]
+    if argv[0].startswith(BUNDLED):
+        argv[0] = argv[0].replace("<hvdlaunch>", host.facts.bundle)
     interpreter = [host.facts.python] if uses_job_interpreter(argv) else []
     argv = argv[1:] if argv[0] in _INTERPRETERS else argv
     if plan.trainer:

@@ -14,6 +14,7 @@ from hvdlaunch.shared.protocol.facts import Gpu, HostFacts
 from hvdlaunch.shared.text import count
 
 Slots = list[Gpu | None]
+_DISPLAY_MIB = 4096
 
 
 class Devices(NamedTuple):
@@ -52,11 +53,15 @@ def _choose_devices(spec: JobSpec, facts: Mapping[str, HostFacts] | None) -> Dev
         return _offline(spec, hosts)
     wanted = spec.device == "gpu" or any(any(host.gpus) for host in hosts)
     found = any(
-        host.slurm.gpus if host.slurm else facts[host.name].nvidia_hardware for host in hosts
+        host.slurm.gpus
+        if host.slurm and host.slurm.manages_gpus
+        else facts[host.name].nvidia_hardware
+        for host in hosts
     )
     if spec.device != "cpu" and (wanted or found):
         return _gpu_devices(spec.ranks, hosts, facts)
-    note = "Slurm granted no GPU" if hosts[0].slurm else "no host has an NVIDIA GPU"
+    node = hosts[0].slurm
+    note = "Slurm granted no GPU" if node and node.manages_gpus else "no host has an NVIDIA GPU"
     note += ", so the ranks run on the CPU"
     slots = _first(spec.ranks, _cpu_slots(spec.ranks, hosts))
     return Devices("cpu", slots, note if spec.device == "auto" else None)
@@ -119,7 +124,27 @@ def _gpu_devices(
             problems.append(Problem(host.name, "gpus", error.message, error.fix or ""))
     if not problems or (total or 0) <= sum(map(len, slots.values())):
         slots = _first(total, slots)
-    return Devices("gpu", slots, None, tuple(each for each in problems if each.host in slots))
+    left_out = {
+        f"GPU {gpu.index} ({gpu.name})"
+        for name, own in slots.items()
+        for gpu in _for_display(visible_gpus(facts[name]))
+        if gpu not in own
+    }
+    note = f"{', '.join(sorted(left_out))} seems to be for a display, so only --gpus would use it"
+    return Devices(
+        "gpu", slots, note if left_out else None, tuple(e for e in problems if e.host in slots)
+    )
+
+
+def _for_display(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Return the small cards that stand beside far larger ones."""
+    largest = max((gpu.memory_mib or 0 for gpu in gpus), default=0)
+    found = [
+        gpu
+        for gpu in gpus
+        if "Display" in gpu.name or 0 < (gpu.memory_mib or 0) <= min(_DISPLAY_MIB, largest / 3)
+    ]
+    return found if len(found) < len(gpus) else []
 
 
 def _why_none(host: HostSpec, facts: HostFacts) -> HostError:
@@ -138,14 +163,22 @@ def _why_none(host: HostSpec, facts: HostFacts) -> HostError:
     if "mismatch" in problem:
         fix = "its driver was upgraded while in use: reboot it, leave it out"
     elif "did not answer" in problem:
-        fix = "a GPU has hung, and `dmesg | grep Xid` says which: reboot the host, leave it out"
+        fix = (
+            "if it is only slow, turn on persistence mode with `nvidia-smi -pm 1`, or wait for it "
+            "with --skip-check nvidia-smi. If `dmesg | grep Xid` shows a GPU that has hung, reboot "
+            "the host, leave it out"
+        )
     return HostError("no working GPU: " + problem, fix + on_cpus)
 
 
 def visible_gpus(facts: HostFacts) -> list[Gpu]:
     """Return the GPUs that CUDA_VISIBLE_DEVICES leaves, and never more than Slurm granted."""
     visible = _listed(facts, facts.visible_devices)
-    return [gpu for gpu in visible if gpu in _listed(facts, facts.granted_devices)]
+    return [gpu for gpu in visible if gpu in granted_gpus(facts)]
+
+
+def granted_gpus(facts: HostFacts) -> list[Gpu]:
+    return _listed(facts, facts.granted_devices)
 
 
 def _listed(facts: HostFacts, devices: str | None) -> list[Gpu]:
@@ -166,17 +199,20 @@ def _listed(facts: HostFacts, devices: str | None) -> list[Gpu]:
 
 
 def _gpus_of(host: HostSpec, facts: HostFacts) -> Slots:
-    if host.slurm and not host.slurm.gpus:
+    if host.slurm and host.slurm.manages_gpus and not host.slurm.gpus:
         raise HostError("Slurm granted no GPU there", "ask for GPUs, as with --gpus-per-node")
     if not facts.gpus:
         raise _why_none(host, facts)
-    gpus = visible_gpus(facts)
+    is_confined = host.slurm and host.slurm.share and len(facts.gpus) == 1  # and so renumbered
+    gpus = list(facts.gpus) if is_confined else visible_gpus(facts)
     limit = ""
     if len(gpus) < len(facts.gpus):
         limit = f" within CUDA_VISIBLE_DEVICES={facts.visible_devices}"
-        limit += f" and Slurm's grant of {facts.granted_devices}" if host.slurm else ""
+        limit += f" and Slurm's grant of {facts.granted_devices}" * bool(facts.granted_devices)
     if not gpus:
         raise HostError("no GPU" + limit, "unset that variable, or train on CPUs with --device cpu")
+    if not host.gpus.indices:
+        gpus = [gpu for gpu in gpus if gpu not in _for_display(gpus)]
     if host.gpus.indices:
         by_index = {gpu.index for gpu in gpus}
         if absent := [str(index) for index in host.gpus.indices if index not in by_index]:
@@ -187,7 +223,7 @@ def _gpus_of(host: HostSpec, facts: HostFacts) -> Slots:
         gpus = [gpu for index in host.gpus.indices for gpu in gpus if gpu.index == index]
         limit = " chosen by --gpus"
     elif host.gpus.free:
-        gpus, limit = [gpu for gpu in gpus if not gpu.processes], " free" + limit
+        gpus, limit = [gpu for gpu in gpus if not gpu.is_busy], " free" + limit
         if not gpus:
             raise HostError("every GPU is in use", "wait for one, or leave out --gpus free")
     ranks = host.ranks or host.gpus.number or len(gpus)
@@ -202,5 +238,5 @@ def _gpus_of(host: HostSpec, facts: HostFacts) -> Slots:
 
 def _free_first(slots: Slots, wanted: int) -> Slots:
     """Return `wanted` slots in their order, skipping busy GPUs where there is a choice."""
-    busy = [bool(gpu and gpu.processes) for gpu in slots]
+    busy = [bool(gpu and gpu.is_busy) for gpu in slots]
     return [slots[i] for i in sorted(sorted(range(len(slots)), key=busy.__getitem__)[:wanted])]

@@ -65,12 +65,16 @@ def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
         ),
         "HOROVOD_STALL_CHECK_TIME_SECONDS": str(stall_seconds(plan)),
     }
-    if host.interface:
+    site = set(() if host.spec.interface else host.facts.site_settings)
+    if host.gpus and plan.size > 1:  # TensorFlow would leave NCCL no memory.
+        defaults["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    if host.gpus:  # Else what the driver compiles from PTX may not fit, and is compiled every time.
+        defaults["CUDA_CACHE_MAXSIZE"] = str(4 << 30)
+    if host.interface and "NCCL_SOCKET_IFNAME" not in site:
         defaults["NCCL_SOCKET_IFNAME"] = "=" + host.interface
     if threads := share_cpus(host).threads:
         defaults |= dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"), str(threads))
-    if plan.spec.controller == "mpi":  # NCCL carries the bulk. For the rest, plain TCP is safest.
-        defaults |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader,tcp"}
+    if plan.spec.controller == "mpi" and not site & {"btl_tcp_if_include", "btl_tcp_if_exclude"}:
         defaults["OMPI_MCA_btl_tcp_if_include"] = host.interface or ""
     return defaults
 
@@ -133,5 +137,5 @@ def rank_environment(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[s
         **{variable(name): value for name, value in rank_values(plan, host, rank).items()},
         **{f"HOROVOD_{place.upper()}": str(getattr(rank, place)) for place in _PLACES},
         **({"HVDLAUNCH_GPU": rank.gpu.uuid} if rank.gpu else {}),
-        "CUDA_VISIBLE_DEVICES": ",".join(other.gpu.uuid for other in shown if other.gpu),
+        "CUDA_VISIBLE_DEVICES": ",".join(other.gpu.cuda_name for other in shown if other.gpu),
     }

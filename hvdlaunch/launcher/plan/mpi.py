@@ -29,15 +29,18 @@ def mpirun_command(plan: LaunchPlan, scripts: Mapping[str, str]) -> list[str]:
         for interface in host.facts.interfaces
         if interface.name == host.interface
     }
+    is_5 = int((plan.hosts[0].facts.open_mpi or "4").partition(".")[0]) >= 5
+    launcher = "ssh" if is_5 else "rsh"
     settings = {
-        "plm": "rsh",
+        "plm": launcher,
         "ras": "^slurm",
-        "plm_rsh_agent": f"/bin/sh {scripts[plan.hosts[0].name]} rsh",
-        "plm_rsh_no_tree_spawn": "1",
-        "plm_rsh_num_concurrent": str(len(plan.hosts)),
-        "opal_if_do_not_resolve": "1",
-        "oob_tcp_if_include": ",".join(sorted(networks)),
+        f"plm_{launcher}_agent": f"/bin/sh {scripts[plan.hosts[0].name]} rsh",
+        f"plm_{launcher}_no_tree_spawn": "1",
+        f"plm_{launcher}_num_concurrent": str(len(plan.hosts)),
+        "prte_do_not_resolve" if is_5 else "opal_if_do_not_resolve": "1",
     }
+    if not is_5 or any(host.interface != "lo" for host in plan.hosts):  # 5 refuses loopback here.
+        settings["oob_tcp_if_include"] = ",".join(sorted(networks))
     theirs = plan.spec.mpi_args
     named = {argument.lstrip("-") for argument in theirs}  # mpirun refuses a repetition
     placing = {"bind-to": "none", "map-by": "slot"}
@@ -53,7 +56,7 @@ def mpirun_command(plan: LaunchPlan, scripts: Mapping[str, str]) -> list[str]:
         *(
             argument
             for name in sorted(settings.keys() - named)
-            for argument in ("--mca", name, settings[name])
+            for argument in ("--prtemca" if is_5 else "--mca", name, settings[name])
         ),
         *theirs,
         *_stubs(plan, scripts, "OMPI_COMM_WORLD_RANK"),

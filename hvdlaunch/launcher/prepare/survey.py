@@ -20,7 +20,7 @@ from hvdlaunch.shared.protocol.facts import HostFacts
 from hvdlaunch.shared.protocol.orders import StopGreeting
 from hvdlaunch.shared.protocol.questions import Dial, GatherFacts, Greet, Peer
 
-_FACTS_SECONDS = 60
+_FACTS_SECONDS, _PATIENT_SECONDS = 120, 600
 _COUNTING_SECONDS = 600
 _DIAL_SECONDS = 4.0
 _LINGER_SECONDS = 0.3
@@ -66,6 +66,7 @@ def _gather_facts(
     program = (
         None if uses_job_interpreter(spec.command) or "{" in spec.command[0] else spec.command[0]
     )
+    patience = _PATIENT_SECONDS if "nvidia-smi" in spec.skip_check else None
     questions = {
         host.name: GatherFacts(
             workdir=workdir_of(host),
@@ -77,10 +78,11 @@ def _gather_facts(
             needs=needs,
             gpus=spec.device != "cpu",
             mpi=spec.controller == "mpi",
+            gpu_seconds=patience,
         )
         for host in hosts
     }
-    return cluster.ask(questions, _FACTS_SECONDS)
+    return cluster.ask(questions, _FACTS_SECONDS + 2 * (patience or 0))
 
 
 def _choose_interfaces(

@@ -26,6 +26,12 @@ class SlurmNode(NamedTuple):
     cpus: int
     tasks: int
     gpus: int
+    share: str = ""
+    """The part of a GPU that the job has instead of whole ones, as in shard:2 or mps:50."""
+    shared_gpu: str = ""
+    """The index of the GPU that the share is on."""
+    manages_gpus: bool = True
+    """Not at a site that defines no GPUs in Slurm. A job there has those of its nodes."""
 
 
 @dataclass(frozen=True)

@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from hvdlaunch.errors import EXIT_DRAINED, LaunchError
+from hvdlaunch import __version__
 from hvdlaunch.launcher.checks.finding import Finding
 from hvdlaunch.launcher.checks.preflight import preflight
-from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted, Problems
+from hvdlaunch.launcher.cluster.cluster import Cluster, Problems
 from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.job import start
 from hvdlaunch.launcher.plan.devices import hosts_needed
+from hvdlaunch.launcher.plan.environment import forwarded, host_defaults
 from hvdlaunch.launcher.plan.model import LaunchPlan
-from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec.model import JobSpec
-from hvdlaunch.launcher.tools.internal_job import NO_RUN, Results, attempt_internal_job
-from hvdlaunch.shared.text import count
-
-_SECONDS = 300
-_PROGRAM = ("python", "-m", "hvdlaunch.rank.tensorflow.examine")
+from hvdlaunch.launcher.tools.internal_job import NO_RUN
+from hvdlaunch.launcher.tools.trials import Trials
+from hvdlaunch.shared.protocol.record import Record
 
 
 class _NoHostReached(Exception):
     pass
 
 
-def examine(spec: JobSpec, log: DebugLog) -> list[Finding]:
+def examine(spec: JobSpec, log: DebugLog) -> tuple[list[Finding], LaunchPlan | None]:
     findings: list[Finding] = []
 
     def without(unreachable: Problems) -> JobSpec:
@@ -44,7 +43,7 @@ def examine(spec: JobSpec, log: DebugLog) -> list[Finding]:
         try:
             plan = start.plan_job(cluster, spec, NO_RUN, go_on_without=without, needs_horovod=True)
         except _NoHostReached:
-            return findings
+            return findings, None
         findings += preflight(plan)
         findings = [
             each._replace(level="warning") if each.check in spec.skip_check else each
@@ -58,8 +57,8 @@ def examine(spec: JobSpec, log: DebugLog) -> list[Finding]:
             if each.level == "error" and each.check not in ("files", "program", "preset", "login")
         ]
         if not blocking:
-            findings += _trial(cluster, plan)
-        return findings
+            findings += Trials(cluster, plan).run()
+        return findings, plan
 
 
 def _inventory(plan: LaunchPlan) -> Iterator[Finding]:
@@ -86,66 +85,24 @@ def _inventory(plan: LaunchPlan) -> Iterator[Finding]:
             )
 
 
-def _trial(cluster: Cluster, plan: LaunchPlan) -> Iterator[Finding]:
-    """Run the test job. Each GPU is first tried alone, so one bad card does not hide another."""
-    stages = [(), ("together",)] if plan.device == "gpu" else [("together",)]
-    everyone = fold(host.name for host in plan.hosts)
-    for arguments in stages:
-        checks = {"gpu-use": True, "options": True}
-        spec = dataclasses.replace(
-            plan.spec,
-            command=(*_PROGRAM, *arguments),
-            skip_check=checks,
-            grace=1.0,
-            auto=False,
-            trainer=None,
-        )
-        timer = threading.Timer(_SECONDS, cluster.request_drain, ["its time limit"])
-        timer.daemon = True
-        timer.start()
-        try:
-            outcome, results = attempt_internal_job(
-                cluster, dataclasses.replace(plan, spec=spec, trainer=None), None
-            )
-        except Interrupted:
-            raise
-        except LaunchError as error:
-            yield Finding(everyone, "allreduce", "error", error.message, error.fix)
-            return
-        finally:
-            timer.cancel()
-        findings = list(_from_results(plan, results, everyone))
-        if outcome.state == "stopped" and outcome.status != EXIT_DRAINED:
-            raise Interrupted(outcome.status - 128)
-        if outcome.status:
-            host = everyone if outcome.rank is None else plan.ranks[outcome.rank].host
-            report = (
-                f"the trial hung for {_SECONDS} s" if outcome.state == "stopped" else outcome.report
-            )
-            findings.append(
-                Finding(host, "allreduce" if arguments else "compute", "error", report, outcome.fix)
-            )
-        if arguments or any(each.level == "error" for each in findings):
-            yield from findings
-            return
+def for_a_bug_report(plan: LaunchPlan | None) -> dict[str, Any]:
+    """Return each host's facts, and the variables that bear on GPUs and collectives."""
 
+    def plain(value: Any) -> Any:
+        if isinstance(value, Record):
+            return plain(vars(value))
+        if isinstance(value, Mapping):
+            return {name: plain(each) for name, each in value.items()}
+        return list(map(plain, value)) if isinstance(value, (list, tuple)) else value
 
-def _from_results(plan: LaunchPlan, results: Results, everyone: str) -> Iterator[Finding]:
-    for rank in plan.ranks:
-        device = f"GPU {rank.gpu.index}" if rank.gpu else "the CPU"
-        for result in results[rank.rank]:
-            if "error" in result:
-                yield Finding(
-                    rank.host, "compute", "error", f"{device}: {result['error']}", result["fix"]
-                )
-            elif result["check"] == "compute":
-                yield Finding(
-                    rank.host, "compute", "ok", f"a product and a convolution on {device} are right"
-                )
-            elif rank.rank == 0:
-                message = (
-                    f"through {result['check']} on {count(plan.size, 'rank')}, the sums are right: "
-                )
-                message += f"latency {result['latency'] * 1e3:.2f} ms, "
-                message += f"bandwidth {result['bandwidth'] / 1e6:,.0f} MB/s"
-                yield Finding(everyone, "allreduce", "ok", message)
+    hosts = {
+        host.name: {
+            **plain(host.facts),
+            "ranks": len(host.ranks),
+            "interface": host.interface,
+            "variables": forwarded({**host_defaults(plan, host), **os.environ, **host.spec.env}),
+        }
+        for host in (plan.hosts if plan else ())
+        if plan
+    }
+    return {"hvdlaunch": __version__, "hosts": hosts}

@@ -152,6 +152,8 @@ def shell_script(host: HostSpec, marker: str, text_only: bool) -> str:
             f"export HVDLAUNCH_SCRIPT={quote(script)}\n"
             "exec bash -l -c 'eval \"$HVDLAUNCH_SCRIPT\"' 9<&0 </dev/null"
         )
-    if host.slurm:  # Noted before an activation line can change it.
-        script = f'export HVDLAUNCH_GRANTED_GPUS="$CUDA_VISIBLE_DEVICES"\n{script}'
+    if host.slurm and host.slurm.manages_gpus:  # Noted before an activation line can change it.
+        # For a share through MPS, Slurm 22.05 does not set the variable.
+        granted = "${CUDA_VISIBLE_DEVICES:-" + host.slurm.shared_gpu + "}"
+        script = f'export HVDLAUNCH_GRANTED_GPUS="{granted}"\n{script}'
     return f"{{ printf '\\n%s shell\\n' {marker}; {enter}\n{script}\n}}\n"

@@ -34,6 +34,8 @@ class Srun:
         place = [f"--jobid={node.job}", f"--nodelist={self._name}", "--nodes=1", "--ntasks=1"]
         # Only --gpus suits a job however it asked for them. --gres must agree with the job's.
         gpus = [f"--gpus={node.gpus}", "--gpu-bind=none"] if node.gpus else ["--gres=none"]
+        if node.share or not node.manages_gpus:
+            gpus = [f"--gres={node.share}"] if node.share else []
         options = [*place, f"--cpus-per-task={node.cpus}", *gpus, *STEP_OPTIONS, "--mpi=none"]
         try:
             yield _StepPipe(["srun", *options, "--job-name=hvdlaunch", SHELL], step_environment())

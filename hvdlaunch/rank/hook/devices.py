@@ -1,6 +1,7 @@
 """Give a rank its own GPU, and prove that TensorFlow computes on it."""
 
-from typing import Any
+import sys
+from typing import Any, Callable
 
 from hvdlaunch.errors import HostError
 
@@ -18,13 +19,14 @@ def no_gpu(tf: Any) -> HostError:
     )
 
 
-def pin(tf: Any, local_rank: int, required: bool) -> None:
+def pin(tf: Any, local_rank: int, required: bool) -> bool:
+    """Return whether the rank has a GPU. This does not start TensorFlow's devices."""
     config = tf.config.experimental  # Its names are the same from TensorFlow 1.15 on.
     gpus = config.list_physical_devices("GPU")
     if not gpus:
         if required:
             raise no_gpu(tf)
-        return
+        return False
     if 1 < len(gpus) <= local_rank:
         raise HostError(
             f"local rank {local_rank} has no GPU of its own: the host shows {len(gpus)}",
@@ -39,15 +41,44 @@ def pin(tf: Any, local_rank: int, required: bool) -> None:
             "TensorFlow has taken all of the host's GPUs before this rank could choose its own",
             "call hl.init() before creating any tensor or model",
         ) from None
-    prove(tf)
+    return True
 
 
-def prove(tf: Any) -> None:
+def once_started(action: Callable[[], None]) -> None:
+    """Act when TensorFlow has started its devices. Until then, the script may configure them."""
+    module = sys.modules["tensorflow.python.eager.context"]
+    if getattr(module.context(), "_initialized", True):
+        action()
+        return
+    original, waiting = module.Context.ensure_initialized, [action]
+
+    def ensure_initialized(context: Any) -> None:
+        original(context)
+        if module.Context.ensure_initialized is ensure_initialized:
+            module.Context.ensure_initialized = original
+        if waiting:
+            waiting.pop()()
+
+    module.Context.ensure_initialized = ensure_initialized
+
+
+def prove(tf: Any, device: str = "/gpu:0") -> None:
+    """Each needs another part: TensorFlow's generated kernels, cuBLAS, and cuDNN."""
     try:
-        with tf.device("/gpu:0"):
-            product = tf.matmul(tf.fill([64, 64], 2.0), tf.fill([64, 64], 0.5))
-            total = float(tf.reduce_sum(product))
+        with tf.init_scope(), tf.device(device):
+            twos = tf.cast(tf.fill([64, 64], 4.0), tf.float16)
+            twos = tf.cast(twos, tf.float32) * tf.fill([64, 64], 0.5)
+            image, kernel = tf.ones([1, 8, 8, 4]), tf.ones([3, 3, 4, 2])
+            results = {
+                "an elementwise kernel": (twos, 2),
+                "a matrix product": (tf.matmul(twos, twos), 256),
+                "a convolution": (tf.nn.conv2d(image, kernel, [1, 1, 1, 1], "VALID"), 36),
+            }
+            found = {name: each.numpy().ravel() for name, (each, _) in results.items()}
     except (tf.errors.OpError, RuntimeError) as error:
-        raise HostError(f"TensorFlow cannot compute on this rank's GPU: {error}", _FIX) from None
-    if "GPU" not in product.device or total != 64**3:
-        raise HostError(f"a test computation gave {total} on {product.device}, not {64**3}", _FIX)
+        raise HostError(f"TensorFlow cannot compute on {device}: {error}", _FIX) from None
+    for name, (result, expected) in results.items():
+        worst = max(found[name], key=lambda value: not abs(value - expected) < 0.01)
+        if device[1:4].upper() not in result.device or not abs(worst - expected) < 0.01:
+            message = f"{name} gave {worst:g} on {result.device}, and not {expected} on {device}"
+            raise HostError(message, _FIX)

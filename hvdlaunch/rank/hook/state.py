@@ -80,6 +80,8 @@ class RankState:
         self.reported: Set[type] = set()
         self.joined_in = 0
         """The process that has started Horovod."""
+        self.is_exchange_unproven = False
+        """The ranks have GPUs, and have not yet tried an allreduce on them."""
         self.is_ending = False
         self.loops = 0
         """How many training loops are running."""

@@ -6,6 +6,7 @@ It imports nothing of Horovod, so it can be used while Horovod is being imported
 import contextlib
 import functools
 import inspect
+import re
 from typing import (
     Any,
     Callable,
@@ -25,6 +26,10 @@ from hvdlaunch.rank.hook.state import state
 
 keras = state.keras or tf.keras
 KERAS_3 = hasattr(keras, "Variable")
+VERSION = tuple(map(int, re.findall(r"\d+", keras.version() if KERAS_3 else "2")[:2]))
+VARIABLE: Any = keras.Variable.__mro__[int(VERSION < (3, 7))] if KERAS_3 else tf.Variable
+"""The class of a weight. Up to Keras 3.6, `keras.Variable` is a subclass that no weight has."""
+_VERSIONS = "2.15, tf_keras, and 3.0 to 3.16"
 APPLY = "apply" if KERAS_3 else "apply_gradients"
 """The method of an optimizer through which every update passes."""
 
@@ -35,9 +40,10 @@ class Private(NamedTuple):
     versions: Sequence[int] = (2, 3)
 
 
+_COUNTER = "iterations" if (3,) <= VERSION < (3, 5) else "_iterations"
 LIBRARY = (
     Private("optimizers.SGD", "_learning_rate"),
-    Private("optimizers.SGD", "_iterations"),
+    Private("optimizers.SGD", _COUNTER),
     Private("optimizers.SGD", "_current_learning_rate", (2,)),
     Private("optimizers.SGD", "_var_key"),
     Private("optimizers.SGD", "_trainable_variables", (3,)),
@@ -46,6 +52,7 @@ LIBRARY = (
     Private("optimizers.SGD", "_built", (2,)),
     Private("mixed_precision.LossScaleOptimizer", "_loss_scale", (2,)),
     Private("Model", "_flatten_layers"),
+    Private("Model", "_flatten_metrics_in_order", (3,)),
     Private("Model", "_jit_compile"),
     Private("Model", "_assert_weights_created", (2,)),
     Private("Model", "_train_counter", (2,)),
@@ -56,7 +63,7 @@ LIBRARY = (
     Private("callbacks.EarlyStopping", "_set_monitor_op", (3,)),
 )
 HOROVOD_FIXES = (
-    Private("optimizers.SGD", "_iterations"),
+    Private("optimizers.SGD", _COUNTER),
     Private("optimizers.SGD", "_trainable_variables", (3,)),
     Private("optimizers.RMSprop", "_momentums"),
     Private("Model", "_resolve_auto_jit_compile", (3,)),
@@ -74,10 +81,10 @@ def require(names: Sequence[Private]) -> None:
         if (3 if KERAS_3 else 2) in each.versions and not _has(each)
     ]
     if missing:
-        version = getattr(keras, "__version__", f"of TensorFlow {tf.__version__}")
+        version = keras.version() if KERAS_3 else f"of TensorFlow {tf.__version__}"
         raise HostError(
             f"Keras {version} lacks {', '.join(missing)}, which hvdlaunch needs",
-            "upgrade hvdlaunch, or run `hvdlaunch setup` in a new environment",
+            f"install one of the versions that work ({_VERSIONS}), or upgrade hvdlaunch",
         )
 
 
@@ -102,7 +109,7 @@ def _has(private: Private) -> bool:
 
 def raw(variable: Any) -> Any:
     """Return the tf.Variable behind a Keras one, and anything else as it is."""
-    return variable.value if KERAS_3 and isinstance(variable, keras.Variable) else variable
+    return variable.value if KERAS_3 and isinstance(variable, VARIABLE) else variable
 
 
 def innermost(optimizer: Any) -> Any:
@@ -149,7 +156,7 @@ def set_schedule(optimizer: Any, schedule: Any) -> None:
 
 def iterations(optimizer: Any) -> Any:
     """Return the variable that counts the calls to the optimizer."""
-    return innermost(optimizer)._iterations
+    return getattr(innermost(optimizer), _COUNTER)
 
 
 @contextlib.contextmanager
@@ -167,7 +174,7 @@ def swapped(owner: Any, values: Dict[str, Any]) -> Iterator[None]:
 
 def standing_in(optimizer: Any, rate: Any, counter: Any) -> ContextManager[None]:
     """Have the optimizer use these variables in place of its rate and its count of iterations."""
-    return swapped(optimizer, {"_learning_rate": rate, "_iterations": counter})
+    return swapped(optimizer, {"_learning_rate": rate, _COUNTER: counter})
 
 
 def show_scheduled_rate(optimizer: Any, rate: Any) -> None:
@@ -278,6 +285,13 @@ def has_weights(model: Any) -> bool:
     return True
 
 
+def as_evaluate_returns(model: Any, logs: Dict[str, Any]) -> Any:
+    """Early versions of Keras 3 sort the logs by name, but list the loss first."""
+    if KERAS_3:
+        return model._flatten_metrics_in_order(logs)
+    return next(iter(logs.values())) if len(logs) == 1 else list(logs.values())
+
+
 def train_counter(model: Any) -> Any:
     """Return the variable from which Keras 2's TensorBoard reads the step, or None."""
     return getattr(model, "_train_counter", None)
@@ -291,8 +305,8 @@ def settle_monitor(callback: Any, model: Any) -> None:
 
 
 def add_tensorflow_methods_to_variables() -> None:
-    keras.Variable.ref = lambda variable: variable._value.ref()
-    keras.Variable._as_graph_element = lambda variable: variable._value._as_graph_element()
+    VARIABLE.ref = lambda variable: variable._value.ref()
+    VARIABLE._as_graph_element = lambda variable: variable._value._as_graph_element()
 
 
 def veto_automatic_xla(when: Callable[[], bool]) -> None:

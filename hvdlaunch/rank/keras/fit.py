@@ -93,8 +93,7 @@ def evaluate(
         model, adapt.flattened(callbacks), verbose, epochs=1, steps=steps or x.evaluation_steps()
     )
     logs = Evaluation(model, x, steps)(listeners)
-    values = list(logs.values())
-    return logs if return_dict else values[0] if len(values) == 1 else values
+    return logs if return_dict else compat.as_evaluate_returns(model, logs)
 
 
 class _TrainStep:

@@ -19,6 +19,7 @@ from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.compression import exchange_for
 from hvdlaunch.rank.tensorflow.feed import ShardFeed
 from hvdlaunch.rank.tensorflow.job import init
+from hvdlaunch.rank.tensorflow.proof import prove_exchange
 from hvdlaunch.rank.tensorflow.sharding import Shard
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import JobError, NotFinite, ScriptError
@@ -299,6 +300,10 @@ class Training:
 
     def synchronise(self) -> None:
         """Give every rank the first rank's weights and optimizer state."""
+        if state.is_exchange_unproven:
+            state.is_exchange_unproven = False
+            with tf.init_scope():
+                prove_exchange("/gpu:0")
         weights = variables.weights(self.model)
         variables.broadcast(weights, "model")
         self._shared_weights = len(weights)
@@ -306,10 +311,10 @@ class Training:
             if isinstance(layer, keras.layers.Normalization) and layer.built:
                 with tf.init_scope():
                     layer.finalize_state()  # It computes with a copy of its weights.
-        state = model_state.of_optimizers(self.optimizers)
+        slots = model_state.of_optimizers(self.optimizers)
         # If only some ranks have built the optimizer, this runs again once all have.
-        if len(set(collectives.gather(len(state)))) == 1:
-            variables.broadcast(state, "optimizer")
+        if len(set(collectives.gather(len(slots)))) == 1:
+            variables.broadcast(slots, "optimizer")
 
     def average_statistics(self) -> None:
         everyone = [self, *self._companions().values()]

@@ -83,7 +83,8 @@ def preserved(variables: Iterable[Any]) -> Iterator[None]:
         variable.assign(value)
 
 
-def initialised_at_once() -> Any:
+@contextlib.contextmanager
+def initialised_at_once() -> Iterator[None]:
     """A variable that is made while tracing would get its value only after the trace."""
 
     def create(otherwise: Any, **options: Any) -> Any:
@@ -92,7 +93,18 @@ def initialised_at_once() -> Any:
         with tf.init_scope():
             return tf.Variable(**options)
 
-    return tf.variable_creator_scope(create)
+    def add_weight(*arguments: Any, **keywords: Any) -> Any:
+        """Early versions of Keras 3 run the initializer before they make the variable."""
+        with tf.init_scope():
+            return original(*arguments, **keywords)
+
+    original = compat.keras.layers.Layer.add_weight
+    compat.keras.layers.Layer.add_weight = add_weight if KERAS_3 else original
+    try:
+        with tf.variable_creator_scope(create):
+            yield
+    finally:
+        compat.keras.layers.Layer.add_weight = original
 
 
 def broadcast(variables: Sequence[Any], what: str) -> None:

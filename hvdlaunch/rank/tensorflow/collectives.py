@@ -70,6 +70,8 @@ def mean(tensor: Any, name: str, among: Any = ALL) -> Any:
 def concatenated(tensor: Any, name: str, among: Any = ALL) -> Any:
     if size_of(among) == 1:
         return tensor
+    if tensor.dtype == tf.bfloat16:  # which Horovod lacks. Its bits can travel as a float16's.
+        return tf.bitcast(concatenated(tf.bitcast(tensor, tf.float16), name, among), tf.bfloat16)
     with own_scope():
         return hvd.allgather(tensor, name=name, ignore_name_scope=True, process_set=among)
 

@@ -1,11 +1,13 @@
 """What `doctor` runs on every rank. It works on TensorFlow 1.15 too, and prints JSON as it goes.
 
-Each rank tries its device. With the argument `together` they go on to an allreduce.
+Each rank tries its device. Given a number of seconds, they go on to an allreduce, which must end
+within them.
 """
 
 import json
 import os
 import sys
+import threading
 import time
 from typing import Any, Callable
 
@@ -13,8 +15,9 @@ import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow as tf
 
-from hvdlaunch.errors import HostError
+from hvdlaunch.errors import EXIT_HUNG, HostError
 from hvdlaunch.rank.hook import devices
+from hvdlaunch.rank.tensorflow.proof import prove_exchange
 
 _LARGE = 4 << 20  # float32 values
 
@@ -32,16 +35,6 @@ def median_seconds(action: Callable[[], Any], times: int) -> float:
     return float(np.median(seconds))
 
 
-def compute(device: str) -> None:
-    """Check a product and a convolution, which need cuBLAS and cuDNN."""
-    with tf.device(device):
-        product = tf.matmul(tf.fill([64, 64], 2.0), tf.fill([64, 64], 0.5))
-        image = tf.nn.conv2d(tf.ones([1, 8, 8, 4]), tf.ones([3, 3, 4, 2]), [1, 1, 1, 1], "VALID")
-    if not ((product.numpy() == 64).all() and (image.numpy() == 36).all()):
-        raise HostError(f"a test computation on {device} gave a wrong result")
-    print_result("compute", tensorflow=tf.__version__)
-
-
 def measure(check: str, allreduce: Callable[[Any], Any], make: Callable[[int], Any]) -> None:
     small, large = make(1), make(_LARGE)
     expected = hvd.size() * (hvd.size() + 1) / 2
@@ -53,6 +46,11 @@ def measure(check: str, allreduce: Callable[[Any], Any], make: Callable[[int], A
     )
 
 
+def give_up() -> None:
+    print_result("hung")
+    os._exit(EXIT_HUNG)
+
+
 def main() -> None:
     if not tf.executing_eagerly():
         tf.compat.v1.enable_eager_execution()
@@ -60,11 +58,12 @@ def main() -> None:
     device = "/gpu:0" if on_gpu else "/cpu:0"
     try:
         devices.pin(tf, int(os.environ["HVDLAUNCH_LOCAL_RANK"]), required=on_gpu)
-        compute(device)
-    except (HostError, tf.errors.OpError) as error:
+        devices.prove(tf, device)
+        print_result("compute", tensorflow=tf.__version__)
+    except HostError as error:
         # Do not fail: that would stop the other ranks before they have tried their own GPUs.
-        print_result("compute", error=error.message, fix=getattr(error, "fix", None))
-    if sys.argv[1:] != ["together"]:
+        print_result("compute", error=error.message, fix=error.fix)
+    if not sys.argv[1:]:
         return
 
     def values(count: int) -> Any:
@@ -73,6 +72,11 @@ def main() -> None:
     if os.environ.get("HOROVOD_CONTROLLER") == "mpi":
         from mpi4py import MPI
     hvd.init()
+    timer = threading.Timer(float(sys.argv[1]), give_up)
+    timer.daemon = True
+    timer.start()
+    prove_exchange(device)
+    timer.cancel()
     with tf.device(device):
         measure(
             "horovod",

@@ -40,7 +40,7 @@ class Job(NamedTuple):
 
 
 def init(seed: Optional[int] = None) -> Job:
-    """Start Horovod, pin this rank's GPU and prove that it computes.
+    """Start Horovod and pin this rank's GPU. That is proven when TensorFlow first uses it.
 
     `seed`, or --seed in its place, seeds the order of the data, dropout and Keras itself.
     """
@@ -55,7 +55,10 @@ def init(seed: Optional[int] = None) -> Job:
                     "HOROVOD_GLOO_IFACE", "lo" if sys.platform == "linux" else "lo0"
                 )
             hvd.init()
-        devices.pin(tf, hvd.local_rank(), required=setting("device") == "gpu")
+        has_gpu = devices.pin(tf, hvd.local_rank(), required=setting("device") == "gpu")
+        if has_gpu and "gpu-use" not in setting("skip_check", ""):
+            devices.once_started(lambda: devices.prove(tf))
+            state.is_exchange_unproven = hvd.size() > 1 and setting("device") == "gpu"
         names = filter(None, setting("manifests", "").split(","))
         job = Job(
             rank=hvd.rank(),

@@ -22,6 +22,22 @@ class Gpu(Record):
     """The processes that compute on it."""
     near_cpus: Sequence[int] = ()
     """The CPUs of its NUMA node, where that is known."""
+    hidden_mib: int = 0
+    """Memory in use by no process that we can see, as by one in another container."""
+
+    @property
+    def is_filled(self) -> bool:
+        """A desktop takes less than this."""
+        return self.hidden_mib > max(2048, (self.memory_mib or 0) // 10)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.processes) or self.is_filled
+
+    @property
+    def cuda_name(self) -> str:
+        """Return it as CUDA_VISIBLE_DEVICES takes it. A Jetson's UUID is not of that form."""
+        return self.uuid if self.uuid.startswith(("GPU-", "MIG-")) else str(self.index)
 
     @property
     def is_mig(self) -> bool:
@@ -87,6 +103,10 @@ class HostFacts(Record):
     mpi_has_pmix: bool = False
     slurm_has_pmix: bool = False
 
+    site_settings: Sequence[str] = ()
+    """The names of NCCL's and Open MPI's settings that the host's own files have."""
+
+    machine: str = "x86_64"
     network_id: str = ""
     """It is equal on hosts that are really one machine, and so share a loopback."""
     interfaces: Sequence[Interface] = ()

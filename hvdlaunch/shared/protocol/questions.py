@@ -35,6 +35,8 @@ class GatherFacts(Question[HostFacts]):
     needs: Sequence[str]
     gpus: bool
     mpi: bool
+    gpu_seconds: Optional[float] = None
+    """How long nvidia-smi may take, if not the usual time."""
 
 
 class InspectTrainer(Question[TrainerFacts]):

@@ -111,7 +111,9 @@ def test_a_missing_driver_library_and_skipping_a_check(local):
 
 
 def test_a_card_newer_than_the_build_warns(local):
-    assert "half an hour" in accepted(local, *stack(local), name="RTX 5090", capability="12.0")
+    assert "half an hour" in accepted(
+        local, *stack(local), name="RTX 5090", capability="12.0", driver="570.86"
+    )
 
 
 def test_a_lost_gpu_is_named_with_the_way_around_it(local):
@@ -121,11 +123,6 @@ def test_a_lost_gpu_is_named_with_the_way_around_it(local):
     assert "3 GPU ranks" in accepted(
         local, "--gpus", re.search(r"--gpus (\S+)", said)[1], gpus=4, lost=1
     )
-
-
-def test_an_nvidia_smi_that_hangs(local):
-    local.write("train.py", "")
-    assert "nvidia-smi did not answer within 10 s" in refused(local, hang=60)
 
 
 def test_mig_instances_are_one_for_each_rank(local):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 from tests.released import assert_extends, released
 from tests.support import needs, nvidia_smi
@@ -22,6 +23,7 @@ def test_it_examines_the_hosts_that_it_can_reach(head, horovod):
     assert "does not resolve" in found["nowhere", "login", "error"]
     assert [key for key in found if key[2] != "ok"] == [("nowhere", "login", "error")]
     assert ("b", "compute", "ok") in found
+    assert "on 2 preloaded ranks, with XLA" in found["a,b", "training", "ok"]
     assert re.search(
         r"mpi4py on 2 ranks.* latency [\d.]+ ms, bandwidth", found["a,b", "allreduce", "ok"]
     )
@@ -39,3 +41,50 @@ def test_every_gpu_is_tried(local, horovod):
     assert "2 x NVIDIA A100-SXM4-40GB, driver 550.54.15" in table
     for index in range(2):
         assert re.search(f"error +localhost +compute +GPU {index}: .* built without CUDA", table)
+
+
+HANGS = """
+import os, time
+from hvdlaunch.rank.hook.imports import after_import
+def patch(hvd):
+    if not os.environ.get("NCCL_IB_DISABLE"):
+        hvd.grouped_allreduce = lambda *_, **__: time.sleep(100)
+after_import("horovod.tensorflow", patch)
+"""
+
+
+def test_it_names_the_cure_for_a_hang_notices_wrong_training_and_tells_no_secret(local, horovod):
+    local.write("faults/sitecustomize.py", HANGS)
+    variables = f"PYTHONPATH={local.folder}/faults", "HVDLAUNCH_BASE_LR=0.03", "NCCL_DEBUG=WARN"
+    options = [word for each in (*variables, "HOROVOD_TOKEN=hunter2") for word in ("-x", each)]
+    done = local.run("doctor", "--json", "-np", "2", "--hang-timeout", "4", *options, status=69)
+    found, report = findings(done), json.loads(done.out)
+    assert "works with NCCL_IB_DISABLE=1" in found["localhost", "collective", "error"]
+    assert "away from one process" in found["localhost", "training", "error"]
+    assert report["hosts"]["localhost"]["variables"]["NCCL_DEBUG"] == "WARN"
+    assert report["hosts"]["localhost"]["packages"]["horovod"]["build"]["gloo"]
+    assert "hunter2" not in done.out
+
+
+PROOF = """
+import tensorflow as tf
+from hvdlaunch.errors import HostError
+from hvdlaunch.rank.hook import devices
+import hvdlaunch.keras as hl
+hl.init(seed=1)
+devices.once_started(lambda: print("proven", devices.prove(tf, "/cpu:0")))
+tf.config.threading.set_intra_op_parallelism_threads(3)
+print("configured")
+tf.function(lambda: tf.ones(1) + 1)()
+tf.nn.conv2d = lambda *_: tf.constant([36.0, float("nan")])
+try:
+    devices.prove(tf, "/cpu:0")
+except HostError as error:
+    print(error.message)
+"""
+
+
+def test_the_proof_waits_until_the_script_has_configured_tensorflow_and_can_fail(local, horovod):
+    lines = local.spawn(sys.executable, "-c", PROOF).finish(0).out.splitlines()
+    assert lines[:2] == ["configured", "proven None"]
+    assert lines[2].startswith("a convolution gave nan")

@@ -14,12 +14,14 @@ def trials_like_alone(script):
     return re.findall(r"^def (same_\w+)", (AUTO / script).read_text(), re.MULTILINE)
 
 
-@pytest.fixture(scope="module", params=["keras3", "keras2", "tf_keras"])
+@pytest.fixture(scope="module", params=["keras3", "keras2", "tf_keras", "oldest"])
 def launch(request, horovod, tmp_path_factory, cache):
     python = needs.interpreter(".venv-keras2") if request.param == "keras2" else sys.executable
     env = {"TF_USE_LEGACY_KERAS": "1"} if request.param == "tf_keras" else {}
     if env:
         needs.package("tf_keras")
+    elif request.param == "oldest":
+        env = needs.old_keras()
     with Site(tmp_path_factory.mktemp("auto"), env=cache | env) as site:
         alone = site.spawn(python, AUTO / "training.py", "2")
         options = ("--auto", "--python", python, "-np", "2")

@@ -65,5 +65,5 @@ try:
 finally:
     Path(f"seen-{attempt}-{rank}.json").write_text(json.dumps(seen))
 weights = np.concatenate([each.ravel() for each in model.get_weights()]).tolist()
-rate = float(model.optimizer.learning_rate)
+rate = float(model.optimizer.learning_rate.numpy())
 print(json.dumps({"weights": weights, "epochs": epochs, "rate": rate}))

@@ -109,7 +109,7 @@ def same_with_rates_that_callbacks_set():
     plateau = callbacks.ReduceLROnPlateau("loss", patience=0, min_delta=10)
     model = compiled()
     fitted(X, Y, BATCH, model=model, epochs=3, callbacks=[halve, plateau])
-    model.compile(optimizers.SGD(float(model.optimizer.learning_rate) * 50), "mse")
+    model.compile(optimizers.SGD(float(model.optimizer.learning_rate.numpy()) * 50), "mse")
     return fitted(X[:64], Y[:64], BATCH * 4, model=model)["weights"]
 
 

@@ -10,6 +10,7 @@ from hvdlaunch.launcher import ranges
 from hvdlaunch.launcher.schedulers.slurm import commands
 from hvdlaunch.launcher.spec.model import SlurmNode
 
+_SHARE = re.compile(r"(?:^|,)((?:shard|mps)(?::[^:,(]+)?:[0-9]+)(?:\(IDX:([0-9]+))?")
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The batch script and salloc's shell have step numbers above it.
 
 
@@ -46,6 +47,25 @@ def granted_gpus(description: str) -> dict[str, int]:
     return found
 
 
+def granted_shares(description: str) -> dict[str, tuple[str, str]]:
+    """Return each node's part of a GPU, and the index of that GPU."""
+    found = {}
+    for nodes, resources in re.findall(r"^ +Nodes=(\S+) .*GRES=(.*)$", description, re.MULTILINE):
+        if share := _SHARE.search(resources):
+            found.update(dict.fromkeys(ranges.expand_list(nodes), (share[1], share[2] or "")))
+    return found
+
+
+def _without_gpu_resources(nodelist: str) -> set[str]:
+    """Return the nodes on which Slurm knows of no GPU. A site may keep that to itself."""
+    try:
+        listing = commands.run("sinfo", "--all", "-Nh", "-n", nodelist, "-o", "%N %G")
+    except HostError:
+        return set()
+    rows = (line.partition(" ") for line in listing.splitlines())
+    return {name for name, _, resources in rows if "gpu" not in resources}
+
+
 def allocated_nodes(environ: Mapping[str, str], named: Sequence[str] = ()) -> dict[str, SlurmNode]:
     """Return the Slurm job's nodes, or none if the user has `named` only other hosts."""
     if int(environ.get("SLURM_HET_SIZE", "1")) > 1 and not named:
@@ -66,7 +86,10 @@ def allocated_nodes(environ: Mapping[str, str], named: Sequence[str] = ()) -> di
             f"cannot look up Slurm job {job}: {error.message}",
             "to train on this machine without Slurm, add --hosts localhost",
         ) from None
-    gpus = granted_gpus(description)
+    gpus, shares = granted_gpus(description), granted_shares(description)
+    gpus |= {name: 1 for name in shares if not gpus.get(name)}
+    is_granted = all(map(gpus.get, names))
+    unmanaged = set() if is_granted else _without_gpu_resources(environ["SLURM_JOB_NODELIST"])
     cpus = repeated_counts(environ.get("SLURM_JOB_CPUS_PER_NODE", f"1(x{len(names)})"))
     # Where no tasks were asked for, Slurm counts one for each CPU. We take one for each node.
     asked = "SLURM_NTASKS" in environ or "SLURM_NTASKS_PER_NODE" in environ
@@ -74,6 +97,13 @@ def allocated_nodes(environ: Mapping[str, str], named: Sequence[str] = ()) -> di
     if len(tasks) != len(names):  # as also in a step on only some of the nodes
         tasks = [1] * len(names)
     return {
-        name: SlurmNode(job, cpus[min(index, len(cpus) - 1)], tasks[index], gpus.get(name, 0))
+        name: SlurmNode(
+            job,
+            cpus[min(index, len(cpus) - 1)],
+            tasks[index],
+            gpus.get(name, 0),
+            *shares.get(name, ("", "")),
+            name not in unmanaged,
+        )
         for index, name in enumerate(names)
     }

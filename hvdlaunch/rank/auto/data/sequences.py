@@ -11,7 +11,7 @@ import numpy as np
 from hvdlaunch.rank.auto import randomness, world
 from hvdlaunch.rank.auto.data.sources import Source, Span, is_repeated, python_batch, spec_of
 from hvdlaunch.rank.hook.state import state
-from hvdlaunch.rank.keras.compat import KERAS_3
+from hvdlaunch.rank.keras.compat import KERAS_3, VERSION
 from hvdlaunch.rank.keras.epochs import FitArguments
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.tensorflow.job import init
@@ -39,7 +39,8 @@ class Sequence(Source):
 
     def _measure(self) -> None:
         """The length may change between epochs."""
-        self.length = self._data.num_batches if KERAS_3 else len(self._data)
+        is_counted = KERAS_3 and hasattr(type(self._data), "num_batches")
+        self.length = self._data.num_batches if is_counted else len(self._data)
         self.is_endless = self.length is None
 
     def fingerprints(self) -> Iterator[Any]:
@@ -63,11 +64,11 @@ class Sequence(Source):
     def prepare(self, turn: Turn) -> None:
         if self._keeps_a_place:  # It may ignore the index, and give all ranks the same batch.
             self.why_all_is_loaded = "its __getitem__ may depend on earlier calls"
-        if KERAS_3:  # which does this before the first epoch too
+        if VERSION >= (3, 7):  # which does this before the first epoch too
             self._data.on_epoch_end()
 
     def begin_epoch(self) -> None:
-        if KERAS_3:
+        if KERAS_3 and hasattr(self._data, "on_epoch_begin"):
             self._data.on_epoch_begin()
         self._measure()
 
