@@ -43,7 +43,7 @@ def guards(site, _):
     words = *command("hvdlaunch", 0, 2), *ONE_THREAD, JOBS / "watch_cost.py"
     for line in site.spawn(*words).finish(0, 900).lines(0):
         model, ours, without = json.loads(line)
-        yield Row(f"a Horovod script's step, {model}", "ms", ours, "less the guards", without, 1.01)
+        yield Row(f"the guards, {model}", "ms", ours - without, "the step", without, 0.01)
 
 
 def network(site, repeats):

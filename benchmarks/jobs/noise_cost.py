@@ -19,7 +19,7 @@ for name, (layers, width) in MODELS.items():
         dense = [keras.layers.Dense(width, activation="tanh") for _ in range(layers)]
         models.append(keras.Sequential([keras.Input((width,)), *dense]))
         models[-1].compile(keras.optimizers.SGD(1e-3), "mse", jit_compile=False)
-        # Only an exact exchange gets an estimator. It has reached its usual gap after 200 updates.
+        # Only an exact exchange gets an estimator. It samples more often in the first 400 updates.
         with mock.patch.object(Exchange, "is_exact", is_measured):
             models[-1].fit(x, x, BATCH, epochs=4, verbose=0)
     rounds = np.zeros((ROUNDS, 2))

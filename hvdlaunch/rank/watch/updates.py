@@ -104,7 +104,7 @@ class _Track:
             count,
             self._names[self._named :],
             [None if each is None else sharing.group_of(each) for each in variables],
-            tf.stack([_sum_and_square(each) for each in variables]).numpy().tolist(),
+            _sums_and_squares(variables),
             source() if count <= _LAST_BATCH and has_own_data else None,
             self._rate,
             self._is_reduced,
@@ -141,9 +141,17 @@ def _wait_for(variables: Sequence[Any]) -> None:
         tf.reduce_sum(variables[-1]).numpy()
 
 
-def _sum_and_square(variable: Any) -> Any:
-    value = tf.zeros([]) if variable is None else tf.cast(variable.value(), tf.float32)
-    return tf.reduce_sum(value), tf.nn.l2_loss(value)
+def _sums_and_squares(variables: Sequence[Any]) -> List[List[float]]:
+    """Raw operations, since their wrappers cost more than they do."""
+    found: List[Any] = []
+    axes: Dict[int, Any] = {}
+    for variable in variables:
+        value = tf.zeros([]) if variable is None else variable.value()
+        value = value if value.dtype == tf.float32 else tf.cast(value, tf.float32)
+        rank = len(value.shape)
+        axes[rank] = axes[rank] if rank in axes else tf.range(rank)
+        found += [tf.raw_ops.Sum(input=value, axis=axes[rank]), tf.raw_ops.L2Loss(t=value)]
+    return list(tf.raw_ops.Pack(values=found).numpy().reshape(-1, 2).tolist())
 
 
 def note(optimizer: Any, variables: Sequence[Any]) -> None:
