@@ -56,6 +56,21 @@ def loop(model, data, wrap, is_traced=True, broadcast_after=0):
             hvd.broadcast_variables([*model.variables, *optimizer.variables], 0)
 
 
+def adversarial():
+    """All ranks draw the same noise first, and each optimises an input of its own."""
+    model, (x, _), own = net(), rows(), tf.Variable(tf.fill([1, 4], 1.0 + RANK))
+    optimizer = type("Mine", (keras.optimizers.SGD,), {"__module__": "keras_helpers"})(0.01)
+    attacker = keras.optimizers.SGD(0.1)
+    hvd.broadcast_variables(model.variables, 0)
+    for step in range(9):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(model(tf.fill([4, 4], 0.1 * step)) - model(x[step : step + 4]))
+        weights = model.trainable_variables
+        gradients = hvd.DistributedGradientTape(tape).gradient(loss, weights)
+        optimizer.apply_gradients(zip(gradients, weights, strict=True))
+        attacker.apply_gradients([(tf.ones_like(own), own)])
+
+
 def right():
     class LongEvaluation(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
@@ -70,6 +85,7 @@ def right():
     fit(rows(), broadcasting(), backward_passes_per_step=2, average_aggregated_gradients=True)
     loop(net(), rows(), hvd.DistributedGradientTape, broadcast_after=5)
     loop(net(), rows(), hvd.DistributedGradientTape, is_traced=False)
+    adversarial()
     model = net()
     own = [model.layers[-1]]
     loop(model, rows(), lambda tape: hvd.PartialDistributedGradientTape(tape, local_layers=own))

@@ -180,7 +180,7 @@ class Attempt:
         if "deadlock" in self._plan.spec.skip_check or self.phase != "running":
             return None
         stall, quiet = self._output.stalls.latest, self._monitor.quiet_seconds
-        return self._deadlocks.find(stall, self._running, self._returned, quiet)
+        return self._deadlocks.find(stall, self._running, quiet)
 
     def _on_mistakes(self, found: Iterable[reports.Mistake | None]) -> None:
         spec = self._plan.spec
@@ -303,6 +303,7 @@ class Attempt:
         elif isinstance(report, reports.Returned):
             if notices.Started(rank, message.pid) in messages_in(self.events, notices.Started):
                 self._returned.add(rank)  # and not just a child of it
+                self._deadlocks.on_return(rank)
         elif isinstance(report, reports.RateSeen):
             self._on_mistakes([mistakes.regrown(self._plan, report)])
         elif isinstance(report, reports.Applied):

@@ -23,12 +23,16 @@ class Deadlocks:
     def __init__(self, plan: LaunchPlan) -> None:
         self._plan = plan
         self._fits: dict[int, tuple[InFit, float]] = {}
+        self._returned: dict[int, float] = {}
+
+    def on_return(self, rank: int) -> None:
+        self._returned[rank] = time.monotonic()
 
     def on_fit(self, rank: int, fit: InFit) -> None:
         self._fits[rank] = fit, time.monotonic()
 
     def find(
-        self, stall: Stall, running: Collection[int], returned: Collection[int], quiet: float
+        self, stall: Stall, running: Collection[int], quiet: float
     ) -> tuple[int | None, str] | None:
         """Return the rank to blame and the explanation. No rank has worked for `quiet` seconds."""
         missing = set(stall.missing)
@@ -40,7 +44,8 @@ class Deadlocks:
         if is_current and not waiting and len(running) > 1:
             why = "the ranks wait in different collectives, so none of them can go on"
             return None, why + self._describe(stall, running)
-        if is_current and missing <= set(returned):
+        ended = {rank for rank, when in self._returned.items() if when + _LAG_SECONDS < stall.time}
+        if is_current and missing <= ended:
             why = f"the others wait for {who}, whose script has ended"
         elif waiting and all(self._has_left(rank, waiting, stall) for rank in missing):
             why = f"the others wait in fit() for {who}, where it has returned"

@@ -81,8 +81,8 @@ def _broadcast(original: Any) -> Any:
 
 
 def _for_tapes(original: Any) -> Any:
-    def make(*arguments: Any) -> Any:
-        *first, groups, process_set = arguments
+    def make(*arguments: Any, **keywords: Any) -> Any:
+        *first, groups, process_set = (*arguments, *keywords.values())
         # Horovod finds a listed group's members by name, and names are no longer unique.
         reduce = original(*first, None if isinstance(groups, list) else groups, process_set)
 

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from hvdlaunch.rank.hook.imports import hide_from_autograph
 
+_MOST_INPUTS = 16
+
 
 def _tensors(batch: Any) -> List[Any]:
     leaves = tf.nest.flatten(batch, expand_composites=True)
@@ -44,7 +46,7 @@ class InFit:
         @hide_from_autograph
         def note(batch: Any) -> None:
             tensors = _tensors(batch)
-            if tensors and not getattr(model, "jit_compile", False):
+            if tensors and not getattr(model, "_jit_compile", False):
                 with tf.device("/cpu:0"):
                     found = tf.cond(
                         self._is_wanted,
@@ -67,32 +69,36 @@ class InFit:
 
 
 class InEagerLoop:
-    """The batch is taken to be what the first layer gets after an update."""
+    """The batch is taken to be what the script gives to its models between two updates."""
 
     def __init__(self, optimizer: Any) -> None:
         names = (kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__)
-        package = next((sys.modules[name] for name in names if "keras" in name), tf.keras)
-        self._kind, self._inputs = package.layers.Layer, None
+        package = next((sys.modules[n] for n in names if n in ("keras", "tf_keras")), tf.keras)
+        self._kind = package.layers.Layer
         self._original = original = self._kind.__call__
-        self._is_on = True
-
-        @functools.wraps(original)
-        def call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
-            note(arguments)
-            return original(layer, *arguments, **keywords)
+        self._inputs: List[Any] = []
+        self._is_on, self._depth = True, 0
 
         @hide_from_autograph
-        def note(arguments: Any) -> None:
-            if self._is_on and self._inputs is None and tf.executing_eagerly():
-                self._inputs = [e for e in _tensors(arguments) if hasattr(e, "__array__")]
+        @functools.wraps(original)
+        def call(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+            is_wanted = self._is_on and not self._depth and len(self._inputs) < _MOST_INPUTS
+            if is_wanted and tf.executing_eagerly():
+                self._inputs += [e for e in _tensors(arguments) if hasattr(e, "__array__")]
+            self._depth += 1
+            try:
+                return original(layer, *arguments, **keywords)
+            finally:
+                self._depth -= 1
 
-        self._call = self._kind.__call__ = hide_from_autograph(call)
+        self._call = self._kind.__call__ = call
 
     def take(self) -> Optional[int]:
-        inputs, self._inputs = self._inputs, None
-        return int(_fingerprint(inputs)) if inputs else None
+        """With more inputs than were kept, the rest may be what differs."""
+        inputs, self._inputs = self._inputs, []
+        return int(_fingerprint(inputs)) if 0 < len(inputs) < _MOST_INPUTS else None
 
     def stop(self) -> None:
-        self._is_on = False
+        self._is_on, self._inputs = False, []
         if self._kind.__call__ is self._call:
             self._kind.__call__ = self._original

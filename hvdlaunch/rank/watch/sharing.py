@@ -1,7 +1,7 @@
 """Note which variables Horovod is asked to keep equal, and which are local on purpose."""
 
 import importlib
-from typing import Any, Callable, Iterable, Optional
+from typing import Any, Callable, Dict, Iterable, Optional
 
 import tensorflow as tf
 
@@ -35,11 +35,17 @@ def _noting(original: Callable[..., Any], note: Callable[..., None]) -> Any:
 
 def install(hvd: Any) -> None:
     library, tape = hvd.mpi_ops.MPI_LIB, getattr(hvd, "_DistributedGradientTape", None)
-    for name in ("horovod_allreduce", "horovod_grouped_allreduce"):
-        setattr(library, name, _noting(getattr(library, name), _note_allreduce))
-    for name in ("horovod_alltoall", "horovod_reducescatter", "horovod_grouped_reducescatter"):
-        setattr(library, name, _noting(getattr(library, name), _note_parts))
-    if tape:
+    notes: Dict[str, Any] = {
+        **dict.fromkeys(("horovod_allreduce", "horovod_grouped_allreduce"), _note_allreduce),
+        **dict.fromkeys(
+            ("horovod_alltoall", "horovod_reducescatter", "horovod_grouped_reducescatter"),
+            _note_parts,
+        ),
+    }
+    for name, note in notes.items():
+        if hasattr(library, name):  # Older releases of Horovod lack some.
+            setattr(library, name, _noting(getattr(library, name), note))
+    if tape and hasattr(tape, "register_local_source"):
         tape.register_local_source = _noting(
             tape.register_local_source, lambda _, source: note_group([source], None)
         )
@@ -62,7 +68,7 @@ def _note_parts(*_: Any, **__: Any) -> None:
 
 def note_group(variables: Iterable[Any], process_set: Any) -> None:
     """Their gradients are reduced among these ranks. With None, they are local."""
-    group = None if process_set is None else process_set.process_set_id
+    group = None if process_set is None else getattr(process_set, "process_set_id", 0)
     for each in map(raw, variables):
         if isinstance(each, tf.Variable):
             vars(each)[_GROUP] = group
@@ -71,7 +77,7 @@ def note_group(variables: Iterable[Any], process_set: Any) -> None:
 
 def _noting_groups(make: Any) -> Any:
     def make_noting(*arguments: Any, **keywords: Any) -> Any:
-        process_set = keywords.get("process_set") or arguments[-1]
+        process_set = keywords.get("process_set") or arguments[-1] or 0
 
         def note(gradients: Any, variables: Any = None, *_: Any) -> None:
             state.watch.allreduces += 1  # Horovod may have traced them before.

@@ -24,6 +24,7 @@ from hvdlaunch.rank.watch import batches, sharing
 from hvdlaunch.shared.protocol import reports
 
 _LAST_BATCH = 8
+_MOST_VALUES, _MOST_TRACKS = 1 << 24, 32
 _LEAST_GAP, _LEAST_SECONDS, _SHARE_OF_TIME = 64, 2.0, 0.002
 
 
@@ -40,7 +41,7 @@ def is_watched() -> bool:
 
 def rate_of(optimizer: Any) -> Optional[float]:
     """Return the rate, unless a schedule gives it."""
-    own = vars(optimizer)
+    own = getattr(optimizer, "__dict__", {})  # A model may be compiled with a dict of them.
     rate = own.get("_learning_rate", own.get("_hyper", {}).get("learning_rate"))
     with tf.init_scope():
         return None if rate is None or callable(rate) else float(sharing.raw(rate))
@@ -95,6 +96,9 @@ class _Track:
     def _sample(self, batch: Callable[[], Optional[int]]) -> None:
         fit, count = state.watch.fit, self._count
         variables = [each() for each in self._variables.values()]
+        # A lone variable that is never averaged is an input being optimised, and no model.
+        is_input = len(variables) == 1 and not self._is_reduced and state.watch.allreduces
+        variables = [None if is_input or _is_huge(each) else each for each in variables]
         _wait_for(variables)
         began = time.monotonic()
         has_own_data = not (state.watch.has_parts or state.watch.has_local)
@@ -135,10 +139,15 @@ class _Track:
                 channel.report(reports.RateSeen(rate, is_first=False))
 
 
+def _is_huge(variable: Any) -> bool:
+    """Reading an embedding table copies it."""
+    return variable is not None and (variable.shape.num_elements() or 0) > _MOST_VALUES
+
+
 def _wait_for(variables: Sequence[Any]) -> None:
     """A GPU may still be at work on the step, which is not to count as the sample's cost."""
-    if variables[-1] is not None:
-        tf.reduce_sum(variables[-1]).numpy()
+    for variable in [each for each in variables if each is not None][-1:]:
+        tf.reduce_sum(variable).numpy()
 
 
 def _sums_and_squares(variables: Sequence[Any]) -> List[List[float]]:
@@ -161,6 +170,8 @@ def note(optimizer: Any, variables: Sequence[Any]) -> None:
         return
     tracks = state.watch.tracks
     if optimizer not in tracks:
+        if sum(state.watch.models.values()) >= _MOST_TRACKS:  # Some scripts make one for each step.
+            return
         tracks[optimizer] = _Track(optimizer, variables)
     tracks[optimizer].add(optimizer, variables)
     if is_traced:

@@ -77,17 +77,19 @@ def test_only_a_wait_that_cannot_end_is_a_deadlock():
     ranks = [RankPlan(rank, "a", rank, 3, 0, 1, None) for rank in range(3)]
     deadlocks, everyone = Deadlocks(SimpleNamespace(ranks=ranks)), {0, 1, 2}
 
-    def find(missing, returned=(), quiet=10, age=0):
+    def find(missing, quiet=10, age=0):
         stall = Stall(time.monotonic() - age, dict.fromkeys(missing, ("x",)))
-        return deadlocks.find(stall, everyone, returned, quiet)
+        return deadlocks.find(stall, everyone, quiet)
 
     assert "different collectives" in find(everyone)[1]
     assert [find(everyone, quiet=0), find(everyone, age=60), find({0})] == [None] * 3
-    assert find({0}, returned={0})[0] == 0
+    deadlocks.on_return(0)
+    assert find({0}, age=3) is None  # It was late once, and came after all.
+    assert find({0}, age=-5)[0] == 0
     for rank in everyone:
         deadlocks.on_fit(rank, InFit(1, has_left=rank == 2))
     assert find({2}, quiet=0, age=-5)[0] == 2
-    assert [find({2}, age=5), find({0, 2}, age=-5)] == [None] * 2
+    assert [find({2}, age=5), find({1, 2}, age=-5)] == [None] * 2
 
 
 def hint(text, keras="3.16.0"):

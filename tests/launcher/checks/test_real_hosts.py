@@ -2,11 +2,15 @@
 
 import json
 import os
+import platform
 import struct
+from types import SimpleNamespace
 
 import pytest
 
+from hvdlaunch.errors import LaunchError
 from hvdlaunch.host.install import libraries
+from hvdlaunch.host.install.install import SetupOptions, prepare
 from hvdlaunch.host.probes import gpus, packages
 from tests.launcher.checks.test_checks import accepted, foreign_horovod, refused, stack
 from tests.support import nvidia_smi
@@ -125,3 +129,23 @@ def test_a_sites_nccl_conf_is_left_alone_and_nccl_is_left_memory(local):
     assert local.run("train", *show, env=env).lines(0) == ["=lo true"]
     env["NCCL_CONF_FILE"] = str(local.write("nccl.conf", "NCCL_SOCKET_IFNAME=ib0\n"))
     assert local.run("train", *show, env=env).lines(0) == ["true"]
+
+
+def test_on_aarch64_pypi_has_no_build_for_gpus(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    empty = SimpleNamespace(packages={})
+    with pytest.raises(LaunchError, match=r"(?s)aarch64 has no CUDA.*NVIDIA's build"):
+        prepare(empty, None, SetupOptions(gpu=True))
+
+
+@pytest.mark.parametrize(("name", "is_work"), [("tf_Device_Event", False), ("tf_Compute", True)])
+def test_the_thread_that_polls_a_gpu_cannot_hide_a_hang(local, name, is_work):
+    script = (
+        "import threading, time\n"
+        "def spin():\n"
+        f"    print({name!r}, end='', file=open('/proc/thread-self/comm', 'w'), flush=True)\n"
+        "    while time.process_time() < 3: pass\n"
+        "thread = threading.Thread(target=spin); thread.start(); thread.join()\n"
+    )
+    local.write("job.py", script)
+    local.run("train", "--hang-timeout", "1.5", "job.py", status=0 if is_work else 124)
