@@ -17,7 +17,9 @@ def warned(done):
 
 
 def test_right_scripts_raise_no_alarm(python, local):
-    done = local.run("train", "-np", "2", "--python", python, "--strict", *SOON, SCRIPT, "right")
+    """Without its cache, Horovod is sure to report the rank that evaluates as missing."""
+    options = "-np", "2", "--python", python, "--strict", "-x", "HOROVOD_CACHE_CAPACITY=0"
+    done = local.run("train", *options, *SOON, SCRIPT, "right")
     assert warned(done) == [[], []]
     assert "best 4" in done.lines(0)
     assert "Missing ranks" not in done.err
