@@ -23,7 +23,7 @@ class Ownership:
             "accumulate": batch.accumulate > 1,
             "warmup_epochs": spec.warmup_epochs,
             "lr": plan.lr,
-            "lr_scaling": spec.lr_scaling == "auto",
+            "lr_scaling": spec.lr_scaling == "auto" and not spec.auto,
             "compression": spec.compression not in (None, "none"),
             "batch_size": spec.global_batch_size and not spec.batch_size,
             **{f"data.{name}": True for name in (*spec.data, *spec.eval_data)},

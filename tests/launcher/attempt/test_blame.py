@@ -21,9 +21,9 @@ def attempts(site):
             "segfault": (139, "string_at"),
         },
         {
-            "leave": (1, "rank 1 on b finished early"),
             "late": (124, "wait for rank 1 on b, not yet in hvd.init()"),
             "missing": (124, "wait for rank 1 on b, missing from a collective"),
+            "leave": (1, "rank 1 on b finished early"),
         },
     ],
     ids=" ".join,
@@ -37,7 +37,10 @@ def test_each_failure_is_blamed_on_its_rank_and_restarts_end_without_progress(
         assert (attempt["rank"], attempt["status"]) == (1, status), attempt["report"]
         assert words in attempt["report"]
         assert status != 124 or "in stuck_here" in attempt["report"]
-    assert "Not restarted: it has failed 3 times in a row with no progress" in done.err
+    why = (
+        "would fail in the same way" if "leave" in faults else "has failed 3 times in a row with no"
+    )
+    assert "Not restarted: it " + why in done.err
     assert done.status == status
 
 
