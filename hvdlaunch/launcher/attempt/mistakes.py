@@ -114,7 +114,8 @@ def _difference(name: str, place: int, pair: dict[int, Sample]) -> Mistake | Non
     else:
         fix = (
             "call `hvd.broadcast_variables` for the model and the optimizer after the first step "
-            "and after any load, and change weights in the same way on every rank"
+            "and after any load, wrap the optimizer before compile(), and change weights in the "
+            "same way on every rank"
         )
     message = (
         f"the ranks' weights differ, so they train separate models: `{name}` on rank {high} is "
