@@ -12,7 +12,8 @@ import sys
 import pytest
 
 from hvdlaunch.host.install.steps import Steps
-from hvdlaunch.host.install.target import Target, version_tuple
+from hvdlaunch.host.install.target import Target
+from hvdlaunch.shared.versions import version_tuple
 from tests.support import nvidia_smi
 from tests.support.launching import HVDLAUNCH, clean_environment
 from tests.support.needs import ROOT

@@ -14,8 +14,9 @@ from hvdlaunch.host.install.keras import check_keras, choose_keras
 from hvdlaunch.host.install.mpi4py import install_mpi4py
 from hvdlaunch.host.install.recipe import Recipe, recipe_for, require_build_tools, require_mpi
 from hvdlaunch.host.install.steps import Steps
-from hvdlaunch.host.install.target import Target, version_tuple
+from hvdlaunch.host.install.target import Target
 from hvdlaunch.host.install.wheel import wheel_for
+from hvdlaunch.shared.versions import version_tuple
 
 DEFAULT_TENSORFLOW = "2.22"
 _TURING = 75

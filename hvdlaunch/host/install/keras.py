@@ -5,8 +5,9 @@ import os
 
 from hvdlaunch.errors import LaunchError, UsageError
 from hvdlaunch.host.install.steps import Steps
-from hvdlaunch.host.install.target import Target, version_tuple
+from hvdlaunch.host.install.target import Target
 from hvdlaunch.host.probes.packages import KERAS_2_MARK
+from hvdlaunch.shared.versions import version_tuple
 
 _FIRST_WITH_KERAS_3 = (2, 16)
 

@@ -2,7 +2,7 @@
 
 from typing import Any, List, Mapping
 
-from hvdlaunch.host.install.target import version_tuple
+from hvdlaunch.shared.versions import version_tuple
 
 LAST_CUDNN_BEFORE_TURING = "9.10.2.21"
 """It serves cards from Maxwell to Blackwell. Later ones begin with Turing."""

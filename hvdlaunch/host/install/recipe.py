@@ -11,8 +11,9 @@ from typing import Any, Dict, List, NamedTuple, Optional
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.host.install.cuda import Toolkit
 from hvdlaunch.host.install.patches import Patch, patches_for
-from hvdlaunch.host.install.target import Target, output_of, version_tuple
+from hvdlaunch.host.install.target import Target, output_of
 from hvdlaunch.shared.checksums import checksum
+from hvdlaunch.shared.versions import version_tuple
 
 HOROVOD_VERSION = "0.28.1"
 HOROVOD_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"

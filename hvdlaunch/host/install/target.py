@@ -2,10 +2,9 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence
 
 from hvdlaunch.errors import LaunchError, UsageError
 from hvdlaunch.host.install.steps import Steps, cache_directory
@@ -30,10 +29,6 @@ def output_of(command: Sequence[str]) -> Optional[str]:
     except (OSError, subprocess.CalledProcessError):
         return None
     return raw.decode("utf-8", "replace").strip()
-
-
-def version_tuple(version: str) -> Tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
 
 
 class Target:

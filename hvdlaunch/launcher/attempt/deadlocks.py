@@ -36,11 +36,11 @@ class Deadlocks:
     ) -> tuple[int | None, str] | None:
         """Return the rank to blame and the explanation. No rank has worked for `quiet` seconds."""
         missing = set(stall.missing)
-        waiting = set(running) - missing
-        is_current = quiet >= max(_QUIET_SECONDS, time.monotonic() - stall.time)
-        who = describe_ranks(self._plan, missing) if missing else ""
         if not missing:
             return None
+        waiting = set(running) - missing
+        is_current = quiet >= max(_QUIET_SECONDS, time.monotonic() - stall.time)
+        who = describe_ranks(self._plan, missing)
         if is_current and not waiting and len(running) > 1:
             why = "the ranks wait in different collectives, so none of them can go on"
             return None, why + self._describe(stall, running)

@@ -9,6 +9,7 @@ from hvdlaunch.launcher.checks.finding import Finding
 from hvdlaunch.launcher.plan.model import HostPlan
 from hvdlaunch.launcher.ranges import fold_numbers
 from hvdlaunch.shared.protocol.facts import Gpu, Package
+from hvdlaunch.shared.versions import version_tuple
 
 Version = tuple[int, ...]
 
@@ -55,10 +56,6 @@ _TENSORFLOW_1_WRAPPER = """use NVIDIA's TensorFlow 1 image. In hvdlaunch.yaml:
 _SETUP = "run `hvdlaunch setup --gpu --hosts HOSTS`"
 
 
-def _version(text: str) -> Version:
-    return tuple(map(int, re.findall(r"\d+", text)))
-
-
 def _dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
@@ -67,7 +64,7 @@ def capability_of(gpu: Gpu) -> Version | None:
     by_name = (
         capability for pattern, capability in _BY_NAME.items() if re.search(pattern, gpu.name)
     )
-    return _version(gpu.capability or next(by_name, "")) or None
+    return version_tuple(gpu.capability or next(by_name, "")) or None
 
 
 def check_cuda(host: HostPlan, tensorflow: Package) -> Iterator[Finding]:
@@ -86,12 +83,12 @@ def check_cuda(host: HostPlan, tensorflow: Package) -> Iterator[Finding]:
             yield error("cpu-build", message, fix + "container, or use --device cpu")
         else:
             yield error("cpu-build", message, _SETUP + ", or use --device cpu")
-    cuda = _version(build.get("cuda_version") or "")[:2]
+    cuda = version_tuple(build.get("cuda_version") or "")[:2]
     if not cuda:
         return
     name += f", built for CUDA {_dotted(cuda)}"
     needed, driver = _DRIVERS.get(cuda) or _DRIVERS.get(cuda[:1]), host.gpus[0].driver
-    if needed and driver and _version(driver) < _version(needed):
+    if needed and driver and version_tuple(driver) < version_tuple(needed):
         yield error(
             "driver",
             f"its driver is {driver}, and {name}, needs {needed} or later",
@@ -135,7 +132,7 @@ def _other_problems(
     driver, horovod = host.gpus[0].driver, host.facts.packages.get("horovod")
     needed = _PTX_DRIVERS.get(cuda)
     is_from_ptx = _code_for(card, tensorflow) == {"compute"}
-    if is_from_ptx and needed and driver and _version(driver) < _version(needed):
+    if is_from_ptx and needed and driver and version_tuple(driver) < version_tuple(needed):
         yield (
             "driver",
             f"runs TensorFlow {tensorflow.version}'s kernels from PTX, which driver {driver} "
@@ -144,7 +141,7 @@ def _other_problems(
             "forward-compatibility package, use --skip-check driver",
         )
     cudnn = tensorflow.build["installed"].get("cudnn", "")
-    if card < (7, 5) and _version(cudnn) >= (9, 11):
+    if card < (7, 5) and version_tuple(cudnn) >= (9, 11):
         yield "libraries", f"is too old for cuDNN {cudnn}", _SETUP + ", which installs 9.10"
     is_used = "horovod" in host.facts.needs
     if horovod and is_used and _built(horovod) and not _code_for(card, horovod):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.shared.protocol.facts import Gpu, HostFacts
 from hvdlaunch.shared.rates import Batch, Scaling
+from hvdlaunch.shared.versions import version_tuple
 
 
 class RunIdentity(NamedTuple):
@@ -100,9 +100,9 @@ class HostPlan:
     def wants_tf_keras(self) -> bool:
         """TensorFlow reads the variable from 2.16 on. The user's value wins over the set-up's."""
         tensorflow, asked = self.facts.packages.get("tensorflow"), self.facts.legacy_keras
-        series = [int(n) for n in re.findall(r"\d+", (tensorflow and tensorflow.version) or "")[:2]]
+        version = version_tuple((tensorflow and tensorflow.version) or "")
         is_asked = asked in ("1", "true", "True") if asked else self.facts.has_chosen_keras_2
-        return is_asked and series >= [2, 16]
+        return is_asked and version >= (2, 16)
 
     @property
     def uses_chosen_keras_2(self) -> bool:

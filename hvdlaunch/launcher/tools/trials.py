@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.tools.internal_job import Results, attempt_internal_job
 from hvdlaunch.shared.text import count
+from hvdlaunch.shared.versions import version_tuple
 
 _SECONDS, _FIRST_COLLECTIVE_SECONDS = 300, 45.0
 _EXAMINE = ("python", "-m", "hvdlaunch.rank.tensorflow.examine")
@@ -29,7 +29,7 @@ _CURES = {
     "NCCL_CUMEM_ENABLE=0": "the driver's newer way of sharing memory does not work",
 }
 _MOST_ERROR = 0.02  # of the weights' change. Half precision alone makes about 0.0003.
-_FIRST_FOR_THE_LIBRARY = [2, 15]
+_FIRST_FOR_THE_LIBRARY = (2, 15)
 
 
 class _Trial(NamedTuple):
@@ -85,7 +85,7 @@ class Trials:
 
         plan, facts = self._plan, self._plan.hosts[0].facts
         version = facts.packages["tensorflow"].version or ""
-        if list(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_FOR_THE_LIBRARY:
+        if version_tuple(version) < _FIRST_FOR_THE_LIBRARY:
             return finding("ok", f"not tried, since the library needs a TensorFlow after {version}")
         name = "hvdlaunch-doctor-" + os.urandom(6).hex()
         for stage in ("begin", "resume"):

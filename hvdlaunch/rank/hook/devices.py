@@ -1,5 +1,6 @@
 """Give a rank its own GPU, and prove that TensorFlow computes on it."""
 
+import functools
 import sys
 from typing import Any, Callable
 
@@ -49,15 +50,21 @@ def once_started(action: Callable[[], None]) -> None:
     module = sys.modules["tensorflow.python.eager.context"]
     if getattr(module.context(), "_initialized", True):
         action()
-        return
+    else:
+        at_start(module, lambda context: action())
+
+
+def at_start(module: Any, action: Callable[[Any], None]) -> None:
+    """Call `action` once, with the context that `module` next starts."""
     original, waiting = module.Context.ensure_initialized, [action]
 
+    @functools.wraps(original)
     def ensure_initialized(context: Any) -> None:
         original(context)
         if module.Context.ensure_initialized is ensure_initialized:
             module.Context.ensure_initialized = original
         if waiting:
-            waiting.pop()()
+            waiting.pop()(context)
 
     module.Context.ensure_initialized = ensure_initialized
 

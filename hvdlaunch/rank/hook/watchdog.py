@@ -50,21 +50,12 @@ def _is_helper() -> bool:
 
 def _watch_eager_context(module: Any) -> None:
     """Look only once the script has started the devices, so that it can configure them."""
-    original, has_looked = module.Context.ensure_initialized, False
 
-    @functools.wraps(original)
-    def ensure_initialized(context: Any) -> None:
-        nonlocal has_looked
-        original(context)
-        if has_looked:
-            return
-        has_looked = True
-        if module.Context.ensure_initialized is ensure_initialized:
-            module.Context.ensure_initialized = original
+    def look(context: Any) -> None:
         if not context.num_gpus() and not _is_helper():
             stop(devices.no_gpu(sys.modules["tensorflow"]))
 
-    module.Context.ensure_initialized = ensure_initialized
+    devices.at_start(module, look)
 
 
 def _watch_sessions(module: Any) -> None:

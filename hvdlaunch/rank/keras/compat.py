@@ -6,7 +6,6 @@ It imports nothing of Horovod, so it can be used while Horovod is being imported
 import contextlib
 import functools
 import inspect
-import re
 from typing import (
     Any,
     Callable,
@@ -23,10 +22,11 @@ import tensorflow as tf
 
 from hvdlaunch.errors import HostError
 from hvdlaunch.rank.hook.state import state
+from hvdlaunch.shared.versions import version_tuple
 
 keras = state.keras or tf.keras
 KERAS_3 = hasattr(keras, "Variable")
-VERSION = tuple(map(int, re.findall(r"\d+", keras.version() if KERAS_3 else "2")[:2]))
+VERSION = version_tuple(keras.version() if KERAS_3 else "2")
 VARIABLE: Any = keras.Variable.__mro__[int(VERSION < (3, 7))] if KERAS_3 else tf.Variable
 """The class of a weight. Up to Keras 3.6, `keras.Variable` is a subclass that no weight has."""
 _VERSIONS = "2.15, tf_keras, and 3.0 to 3.16"
