@@ -59,7 +59,8 @@ def main():
     for rows, repeats in ((1_000_000, 5), (10_000_000, 1)):
         with tempfile.TemporaryDirectory() as name:
             path = make_manifest(Path(name), rows)
-            shards = [ShardFile(rank, f"{name}/shards/{rank}.csv") for rank in range(4)]
+            folders = [f"{name}/shards/{rank}" for rank in range(4)]
+            shards = [ShardFile(n, each, f"{each}/train.csv") for n, each in enumerate(folders)]
             manifest = ManifestToShard("train", path, True, shards)
             request = wire.encode(WriteShards(4, [manifest])).decode()
             bare, ours = [], []

@@ -108,7 +108,8 @@ def rendezvous(data):
 def manifest(data):
     """The first byte chooses the file's name."""
     name, data = "rows" + {b"c": ".csv", b"t": ".tsv", b"j": ".jsonl"}.get(data[:1], ""), data[1:]
-    shards = [ShardFile(rank, f"{FOLDER.name}/shard-{rank}") for rank in range(2)]
+    folders = [f"{FOLDER.name}/shards/{rank}" for rank in range(2)]
+    shards = [ShardFile(rank, each, f"{each}/{name}") for rank, each in enumerate(folders)]
     wanted = ManifestToShard("x", saved(name, data), True, shards)
     report = write_shards(WriteShards(2, [wanted]))["x"]
     assert report.most == (report.rows + 1) // 2

@@ -40,4 +40,4 @@ def test_oversized_input_is_refused(case):
 def test_half_a_surrogate_pair_survives_sharding():
     fuzz.saved("clip.wav", b"")
     fuzz.manifest(rb'j{"audio": "clip.wav", "text": "\ud800"}')
-    assert json.loads(Path(fuzz.FOLDER.name, "shard-0").read_text())["text"] == "\ud800"
+    assert json.loads(Path(fuzz.FOLDER.name, "shards/0/rows.jsonl").read_text())["text"] == "\ud800"

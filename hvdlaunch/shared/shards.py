@@ -35,6 +35,39 @@ def deal_equally(
     return lanes
 
 
+def deal_whole(sizes: Sequence[int], ranks: int) -> List[Sequence[int]]:
+    """Assign files, which are not cut: the largest first, each to the rank with the least."""
+    lanes: List[List[int]] = [[] for _ in range(ranks)]
+    totals = [0] * ranks
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        rank = totals.index(min(totals))
+        lanes[rank].append(index)
+        totals[rank] += sizes[index]
+    while _exchange(lanes, totals, sizes):
+        pass
+    return [sorted(lane) for lane in lanes]
+
+
+def _exchange(lanes: List[List[int]], totals: List[int], sizes: Sequence[int]) -> bool:
+    """Swap or move one file, so that the fullest or the emptiest rank gets nearer to another."""
+    order = sorted(range(len(lanes)), key=totals.__getitem__)
+    for heavy, light in [(order[-1], each) for each in order] + [(e, order[0]) for e in order]:
+        gap = totals[heavy] - totals[light]
+        if gap < 2:
+            continue
+        offered = {0: -1, **{sizes[index]: index for index in lanes[light]}}
+        for size, give in {sizes[index]: index for index in lanes[heavy]}.items():
+            other = min(offered, key=lambda other: abs(gap - 2 * (size - other)))
+            if 0 < size - other < gap:
+                lanes[heavy] = [each for each in lanes[heavy] if each != give]
+                lanes[heavy] += [offered[other]] * (offered[other] >= 0)
+                lanes[light] = [each for each in lanes[light] if each != offered[other]] + [give]
+                totals[heavy] -= size - other
+                totals[light] += size - other
+                return True
+    return False
+
+
 def _deal_by_size(sizes: Sequence[float], ranks: int) -> List[Sequence[int]]:
     """Give each step rows of similar size, and the largest to the rank with the lowest total."""
     order = array("I", sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True))

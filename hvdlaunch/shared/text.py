@@ -2,7 +2,7 @@
 
 import re
 import signal
-from typing import Iterable
+from typing import Iterable, Sequence
 
 _UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]"
 
@@ -14,6 +14,10 @@ def printable(text: str) -> str:
 
 def count(number: int, noun: str) -> str:
     return "{:,} {}{}".format(number, noun, "s" * (number != 1))
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

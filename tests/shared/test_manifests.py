@@ -5,18 +5,16 @@ import gzip
 import io
 import json
 import random
+import re
 from collections import Counter
-from pathlib import Path
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hvdlaunch.errors import UsageError
-from hvdlaunch.host.agent.sharding import write_shards
 from hvdlaunch.shared import shards
 from hvdlaunch.shared.manifests import rows as rows_module
-from hvdlaunch.shared.protocol.questions import ManifestToShard, ShardFile, WriteShards
 
 
 @given(st.integers(1, 200), st.integers(1, 20), st.booleans(), st.randoms(use_true_random=True))
@@ -50,25 +48,6 @@ def test_sizes_are_balanced_in_total_and_at_each_step(ranks, steps, seed):
 
 def test_a_sorted_manifest_stays_sorted():
     assert all(list(lane) == sorted(lane) for lane in shards.deal_equally(99, 3, range(99)))
-
-
-@pytest.fixture
-def cut(tmp_path):
-    """Shard files on 3 ranks. Returns each file's shards, and leaves the reports in `reports`."""
-
-    def cut(files, training=True, folder="data"):
-        (tmp_path / folder).mkdir(exist_ok=True)
-        manifests = []
-        for name, content in files.items():
-            path = tmp_path / folder / name
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-            targets = [ShardFile(rank, f"{tmp_path}/out/{rank}/{name}") for rank in range(3)]
-            manifests.append(ManifestToShard(name, str(path), training, targets))
-        cut.reports = write_shards(WriteShards(3, manifests))
-        found = [[Path(s.path).read_bytes().decode() for s in m.shards] for m in manifests]
-        return found[0] if len(found) == 1 else found
-
-    return cut
 
 
 def table(text, delimiter=","):
@@ -193,7 +172,12 @@ def test_evaluation_repeats_nothing(cut):
         ({"m.csv": PLAIN + "/x.wav,nan,y\n"}, "m.csv:9: `wav_filesize` is 'nan'"),
         ({"m.csv": PLAIN + '/x.wav,1,"open\n' + PLAIN}, "m.csv:9: the row that starts here"),
         ({"m.csv": PLAIN.encode("cp1252")}, "m.csv:2: this line is not UTF-8"),
-        ({"m.csv": gzip.compress(PLAIN.encode())}, "compressed with gzip"),
+        ({"m.csv.gz": gzip.compress(PLAIN.encode())[:-20]}, "ended before the end"),
+        ({"m.parquet": b"PAR1\x15\x04\x15\n\n"}, "is a Parquet file"),
+        ({"m.npy": b"\x93NUMPY\x01\x00v\x00{}\n"}, "is a NumPy array"),
+        ({"m.bin": random.Random(0).randbytes(999).replace(b"\0", b"\n")}, "is not text"),
+        ({"m.csv": "Training set\na.wav,1\nb.wav,2\n"}, "m.csv:1: it is unclear whether"),
+        ({"text.txt": "a\nb\nc\n", "text.jsonl": "{}\n{}\n"}, "cannot be parallel"),
         ({"m.csv": written([HEADER])}, "has no rows"),
         ({"m.csv": PLAIN + "Total,7035,\n"}, "m.csv:9: this row is a total"),
         ({"m.txt": ""}, "has no rows"),
@@ -208,3 +192,58 @@ def test_what_cannot_be_read_names_its_cause(cut, files, words):
         cut(files)
     assert words in error.value.message
     assert error.value.fix
+
+
+def test_a_gzipped_manifest_gives_gzipped_shards(cut):
+    cut({"m.csv.gz": gzip.compress(PLAIN.encode("utf-16"))}, read=False)
+    assert [gzip.decompress(path.read_bytes()).decode() for path in cut.paths[0]] == cut(
+        {"m.csv": PLAIN}
+    )
+
+
+ROWS_OF = {
+    "txt": lambda n: f"row {n}",
+    "jsonl": lambda n: json.dumps({"row": n, "duration": 1 + n % 3}),
+    "csv": lambda n: f'{n},"row\n{n}"',
+    "tsv": lambda n: f"{n}.wav\t{n}",
+}
+TOPS = {"txt": "", "jsonl": "", "csv": "number,text\n", "tsv": "/clips\n"}
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.sampled_from(sorted(ROWS_OF)), min_size=1, max_size=3, unique=True),
+    st.integers(3, 9),
+    st.data(),
+)
+def test_parallel_files_of_any_format_stay_aligned(cut, kinds, rows, data):
+    """Some lines of the text are empty. The other files have blank lines as padding."""
+    empty = data.draw(st.sets(st.integers(0, rows - 1), max_size=rows - 1))
+    files = {"text": "".join("\n" if n in empty else f"text {n}\n" for n in range(rows))}
+    for kind in kinds:
+        gap = "\n" * data.draw(st.integers(1, 1 if kind == "txt" else 2))
+        files[f"other-{kind}.{kind}"] = TOPS[kind] + "".join(
+            ROWS_OF[kind](n) + gap for n in range(rows)
+        )
+    seen = []
+    for text, *others in zip(*cut(files), strict=True):
+        numbers = {
+            tuple(dict.fromkeys(map(int, re.findall(r"(?<!n\": )\b\d", each)))) for each in others
+        }
+        (order,) = numbers
+        assert list(dict.fromkeys(zip(order, text.split("\n"), strict=False))) == [
+            (n, "" if n in empty else f"text {n}") for n in order
+        ]
+        seen += order
+    assert set(seen) == set(range(rows))
+
+
+def test_a_blank_line_in_json_lines_can_be_a_row(cut):
+    found = cut({"a.jsonl": '{"n": 0}\n\n{"n": 2}\n', "b.txt": "0\n1\n2\n"})
+    assert found == [['{"n": 0}\n', "\n", '{"n": 2}\n'], ["0\n", "1\n", "2\n"]]
+
+
+def test_files_of_nearly_one_length_are_reported(cut):
+    cut({"a.txt": "a\n" * 500, "b.jsonl": "{}\n" * 499, "c.txt": "c\n" * 9})
+    assert [name for name, report in cut.reports.items() if report.warning] == ["b.jsonl"]
+    assert "500 rows" in cut.reports["b.jsonl"].warning

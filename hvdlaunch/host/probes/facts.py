@@ -87,4 +87,9 @@ def _enter(workdir: str) -> Optional[str]:
 
 def _size(path: str) -> Optional[int]:
     path = os.path.expanduser(path)
-    return os.path.getsize(path) if os.path.isfile(path) and os.access(path, os.R_OK) else None
+    if not os.path.exists(path):  # It may be a pattern of data files.
+        import glob
+
+        path = next(glob.iglob(path), path)
+    is_readable = (os.path.isfile(path) or os.path.isdir(path)) and os.access(path, os.R_OK)
+    return os.path.getsize(path) if is_readable else None

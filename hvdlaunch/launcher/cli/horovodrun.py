@@ -56,7 +56,7 @@ _POINTERS = {
     "--disable-cache": "leave it out: the hosts are checked again for every job",
     "--config-file": "use --config with a spec, as docs/spec.md describes",
     "--binding-args": "leave it out: each host's CPUs are divided among its ranks",
-    "--jsrun": "LSF is not supported: use --hostfile $LSB_DJOB_HOSTFILE",
+    "--jsrun": "jsrun is not supported: use --hostfile $LSB_DJOB_HOSTFILE",
     "-prefix-timestamp --prefix-output-with-timestamp": "pipe the output through `ts`",
     "--tcp": "use -x NCCL_IB_DISABLE=1",
     **{

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import glob
 import json
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from hvdlaunch.errors import LaunchError
 from hvdlaunch.launcher.checks.preflight import CHECKS, enforce, preflight
 from hvdlaunch.launcher.cli.flags import JobCommand, say, spec_from
 from hvdlaunch.launcher.job.discovery import with_present_hosts
@@ -14,6 +17,11 @@ from hvdlaunch.launcher.plan import describe
 from hvdlaunch.launcher.plan.build import make_plan
 from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.shared.text import printable
+
+if TYPE_CHECKING:
+    from hvdlaunch.launcher.cluster.cluster import Cluster
+    from hvdlaunch.launcher.plan.model import LaunchPlan
+    from hvdlaunch.shared.protocol.questions import ShardSummary
 
 
 @click.command("plan", cls=JobCommand)
@@ -25,14 +33,18 @@ def command(argv: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) -
     """Show the ranks, devices, arithmetic and commands that train would use. Starts no rank."""
     spec = with_present_hosts(spec_from(flags, argv))
     run = RunDirectory(spec).identity
+    paths = (spec.data | spec.eval_data).values()
+    data: dict[str, ShardSummary] = {}
     if offline and spec.trainer:
         from hvdlaunch.launcher.prepare.trainer import inspect_trainer
 
         plan = make_plan(spec, run, inspected=inspect_trainer(spec))
         for unread in dict.fromkeys(problem.message for problem in plan.problems):
-            click.echo(printable("warning: on this machine: " + unread), err=True)
+            _warn("on this machine: " + unread)
     elif offline:
         plan = make_plan(spec, run)
+        if all(os.path.exists(each) or glob.glob(each) for each in map(os.path.expanduser, paths)):
+            data = _inspect_data(None, plan)
     else:
         from hvdlaunch.launcher.cluster.cluster import Cluster
         from hvdlaunch.launcher.debug import DebugLog
@@ -40,15 +52,42 @@ def command(argv: tuple[str, ...], as_json: bool, offline: bool, **flags: Any) -
 
         with Cluster(DebugLog.outside_a_run(spec.debug, say)) as cluster:
             plan = plan_job(cluster, spec, run)
-        findings = preflight(plan)
-        # What would stop train but leaves the plan as it is shows as a warning.
-        warnings = enforce(
-            findings, {*spec.skip_check, *(each.check for each in findings if each.check in CHECKS)}
-        )
-        for warning in warnings:
-            click.echo(printable("warning: " + warning), err=True)
+            findings = preflight(plan)
+            # What would stop train but leaves the plan as it is shows as a warning.
+            known = (each.check for each in findings if each.check in CHECKS)
+            for warning in enforce(findings, {*spec.skip_check, *known}):
+                _warn(warning)
+            if all(h.facts.file_sizes[path] is not None for h in plan.hosts for path in paths):
+                data = _inspect_data(cluster, plan)
     if as_json:
-        click.echo(json.dumps(describe.as_json(plan)))
-    else:
-        lines = map(printable, [*describe.summary(plan), *describe.keras(plan)])
-        click.echo("\n".join([*lines, "", *describe.table(plan)]))
+        described = {name: vars(summary) for name, summary in data.items()}
+        click.echo(json.dumps(describe.as_json(plan) | {"data": described}))
+        return
+    lines = [*describe.summary(plan), *describe.keras(plan)]
+    if data:
+        from hvdlaunch.launcher.prepare import shards
+
+        lines += shards.describe(plan, data)
+    click.echo("\n".join([*map(printable, lines), "", *describe.table(plan)]))
+
+
+def _inspect_data(cluster: Cluster | None, plan: LaunchPlan) -> dict[str, ShardSummary]:
+    if not (plan.spec.data or plan.spec.eval_data):
+        return {}
+    from hvdlaunch.launcher.cluster.cluster import Interrupted
+    from hvdlaunch.launcher.prepare import shards
+
+    try:
+        summaries = shards.inspect(cluster, plan)
+    except Interrupted:
+        raise
+    except LaunchError as error:
+        _warn(str(error))
+        return {}
+    for warning in shards.warnings(plan, summaries):
+        _warn(warning)
+    return summaries
+
+
+def _warn(text: str) -> None:
+    click.echo(printable("warning: " + text), err=True)

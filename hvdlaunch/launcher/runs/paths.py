@@ -61,8 +61,15 @@ class RunPaths:
     def rank_log(self, attempt: int, rank: int) -> str:
         return os.path.join(self.attempt(attempt), f"rank-{rank}.log")
 
-    def shard(self, name: str, rank: int, manifest: str) -> str:
-        return self._join("shards", name, f"rank-{rank}", os.path.basename(manifest))
+    def shard_folder(self, name: str, rank: int) -> str:
+        return self._join("shards", name, f"rank-{rank}")
+
+    def shard(self, name: str, rank: int, source: str) -> str:
+        """A shard is named as its source is. A pattern keeps all from its first wildcard on."""
+        parts = os.path.normpath(source).split("/")
+        first = next((n for n, part in enumerate(parts) if set(part) & set("*?")), -1)
+        tail = "/".join(parts[first:])
+        return os.path.join(self.shard_folder(name, rank), tail if tail.strip(".") else "files")
 
     def fetched_from(self, host: str) -> str:
         return self._join("hosts", host)

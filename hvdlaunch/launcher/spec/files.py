@@ -1,6 +1,6 @@
 """Read a spec or a hostfile as text, however an editor saved it."""
 
-import codecs
+import json
 
 from hvdlaunch.errors import UsageError
 
@@ -17,9 +17,8 @@ def read_text(path: str, what: str) -> str:
         ) from None
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path} is over 1 MB, too large for a {what}", "check the path")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Bytes that are not UTF-8 are harmless in a comment. Each reader refuses them elsewhere.
-    text = raw.decode("utf-16" if wide else "utf-8-sig", "replace")
+    text = raw.decode(json.detect_encoding(raw), "replace")
     if "\0" in text:
         raise UsageError(f"{path} is not a text file in UTF-8", f"save the {what} as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -23,6 +23,10 @@ _name = values.matching(
     "a host name",
     "write [user@]host[:ranks], as in gpu1:4",
 )
+_WORD = r"[0-9._-]*[A-Za-z][\w.-]*"
+# host, slots, queue, and the processors' range. A bare number there would be LSF's second count.
+_GRID_ENGINE = re.compile(r"[\w.-]+ [0-9]+ ([\w.-]+@[\w.-]+( \S+)?|[\w.-]+ (?![0-9]+$)[^\s=]+)")
+_LSF_COUNTS = re.compile(rf"({_WORD} [0-9]+ )+")
 _SLOT_KEYS = ("slots", "cpu", "count", "np")
 _MAX_SLOT_KEYS = ("max_slots", "max_count", "max_cpu", "slots_max")
 _HOSTFILE_SETTINGS = {"user": "user", "username": "user", "port": "port"}
@@ -47,11 +51,11 @@ def listed(value: Value) -> list[Entry]:
 
 
 def from_hostfile(path: str) -> list[Entry]:
-    """Read hosts as Open MPI, horovodrun, MPICH and PBS write them."""
+    """Read hosts as Open MPI, horovodrun, MPICH, PBS, Grid Engine and LSF write them."""
     lines = enumerate(read_text(path, "hostfile").split("\n"), 1)
     stripped = (Value(line.partition("#")[0].strip(), f"{path}:{number}") for number, line in lines)
     entries = _collect(
-        (entry for line in stripped if line.content for entry in _hostfile_line(line)), repeats=True
+        (entry for line in stripped if line.content for entry in _any_line(line)), repeats=True
     )
     if not entries:
         raise UsageError(f"{path} lists no host", "write one on each line, as in `gpu1 slots=4`")
@@ -79,7 +83,7 @@ def _collect(entries: Iterable[Entry], repeats: bool = False) -> list[Entry]:
             ranges.check_count(len(seen))
         if first is entry:
             continue
-        has_count = entry.ranks or (first.ranks and not first.repeated)
+        has_count = (entry.ranks and not entry.repeated) or (first.ranks and not first.repeated)
         if not repeats or has_count or _user(first) != _user(entry):
             also = first.source.origin
             raise entry.source.error(
@@ -151,6 +155,24 @@ def _pattern(value: Value, ranks: int | None, settings: dict[str, Value]) -> Ite
         names = ranges.expand(match["name"])
     for name in names:
         yield Entry(_name(Value(name, value.origin)), ranks, settings, value)
+
+
+def _any_line(line: Value) -> Iterator[Entry]:
+    """A scheduler may grant a host in several parts, so its slots count as repeated names."""
+    words = values.text(line).split()
+    if _GRID_ENGINE.fullmatch(" ".join(words)):
+        grants = [(words[0], words[1])]
+    elif len(words) > 2 and _LSF_COUNTS.fullmatch(" ".join(words) + " "):
+        grants = list(zip(words[::2], words[1::2], strict=True))
+    elif len(set(words)) < len(words) and all(re.fullmatch(_WORD, word) for word in words):
+        grants = [(name, "1") for name in words]
+    else:
+        yield from _hostfile_line(line)
+        return
+    for name, slots in grants:
+        entry = Entry(_name(Value(name, line.origin)), None, {}, line)
+        ranks = _ranks(Value(slots, line.origin))
+        yield from [entry._replace(ranks=1, repeated=True), *[entry] * (ranks - 1)]
 
 
 def _hostfile_line(line: Value) -> Iterator[Entry]:

@@ -84,7 +84,11 @@ def load_spec(
                 f"{argument} comes after the script, so the script gets it; put hvdlaunch's first",
             )
     machines = tuple(map(host, chosen or [this_machine]))
-    spec = JobSpec(machines, frozenset(settings), notes=notes, **settings)
+    formats: dict[str, dict[str, bool]] = {}
+    for key in settings.keys() & {"data", "eval_data"}:
+        formats |= {name: source.format for name, source in settings[key].items()}
+        settings[key] = {name: source.path for name, source in settings[key].items()}
+    spec = JobSpec(machines, frozenset(settings), notes=notes, data_formats=formats, **settings)
     if spec.host_discovery_script:
         if named or allocated or spec.head:
             other = "--head" if spec.head else "--hosts" if named else "the Slurm job"

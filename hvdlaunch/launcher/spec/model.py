@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hvdlaunch.launcher.spec import clusters, readers, values
@@ -104,6 +104,9 @@ class JobSpec:
     notes: tuple[str, ...] = ()
     """Notes on how the options were read, which the launcher prints."""
 
+    data_formats: dict[str, dict[str, bool]] = field(default_factory=dict)
+    """What the user has stated of each manifest: `header` and `rewrite_paths`."""
+
     host_defaults: HostSpec | None = None
     """The settings of a host that only the discovery script names."""
 
@@ -166,7 +169,8 @@ class JobSpec:
     data: dict[str, str] = option(
         readers.manifests,
         "NAME=PATH",
-        "Cut a manifest into shards of equal length, as {data.NAME}.",
+        "Deal out a manifest's rows, or TFRecord files, as {data.NAME}. To state its format, add "
+        ",header=yes|no or ,rewrite-paths=no.",
         repeatable=True,
     )
     eval_data: dict[str, str] = option(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from hvdlaunch.launcher.spec.values import (
     matching,
     positive,
     shaped,
+    switch,
     text,
     word,
 )
@@ -37,6 +39,11 @@ _data_name = matching(
     "a name for data",
     "write NAME=PATH with letters, digits and `_` in the name, as in train=train.csv",
 )
+
+
+class DataSource(NamedTuple):
+    path: str
+    format: dict[str, bool]
 
 
 class GpuChoice(NamedTuple):
@@ -97,8 +104,8 @@ def variables(value: Value) -> dict[str, str]:
 
 
 @shaped(type=["object", "array", "string"])
-def manifests(value: Value) -> dict[str, str]:
-    found: dict[str, str] = {}
+def manifests(value: Value) -> dict[str, DataSource]:
+    found: dict[str, DataSource] = {}
     for written, path in assignments(value):
         if path is None:
             raise written.error(
@@ -107,8 +114,21 @@ def manifests(value: Value) -> dict[str, str]:
         name = _data_name(written)
         if name in found:
             raise written.error(f"`{name}` is given twice", "give each manifest its own name")
-        found[name] = word(path)
+        found[name] = _data_source(path)
     return found
+
+
+def _data_source(value: Value) -> DataSource:
+    """Read `PATH,header=no`, or `{path: PATH, header: no}`."""
+    if not isinstance(value.content, dict):
+        path, *stated = re.split(r", ?(?=[A-Za-z_-]+=\w*(?:,|$))", word(value))
+        pairs = [("path", path), *(each.split("=", 1) for each in stated)]
+        value = Value({key: Value(each, value.origin) for key, each in pairs}, value.origin)
+    settings = mapping(value, ("path", "header", "rewrite_paths"))
+    if "path" not in settings:
+        raise value.error("this data has no `path`", "write it as in {path: a.csv, header: no}")
+    path = word(settings.pop("path"))
+    return DataSource(path, {key: switch(each) for key, each in settings.items()})
 
 
 @shaped(type=["string", "array"])

@@ -19,6 +19,7 @@ from hvdlaunch.rank.tensorflow.loaders import SAMPLED_ROWS, Loader
 from hvdlaunch.rank.tensorflow.runs import Run
 from hvdlaunch.rank.tensorflow.sources import Turn
 from hvdlaunch.rank.training.errors import JobError, ScriptError
+from hvdlaunch.shared.manifests import records
 from hvdlaunch.shared.manifests.rows import Manifest
 from hvdlaunch.shared.protocol import reports
 from hvdlaunch.shared.shards import padded_length
@@ -279,7 +280,12 @@ def is_launchers_shard(source: Source) -> bool:
     shards = set(map(os.path.realpath, init().data.values()))
     if source.paths:
         return bool(shards.intersection(map(os.path.realpath, source.paths)))
-    for path in shards:
+    for path in init().data.values():
+        files = records.find(path)
+        if files:
+            if source.rows == sum(file.records for file in files.files):
+                return True
+            continue
         with contextlib.closing(Manifest(path)) as manifest:
             if source.rows in (len(manifest), manifest.line_count):
                 return True
@@ -319,13 +325,14 @@ def shard(
     shuffle: bool = True,
     evaluation: bool = False,
     sharded: Optional[bool] = None,
+    header: Optional[bool] = None,
 ) -> Shard:
     """Return this rank's batches of `data`. Every rank must make this call.
 
     `data` is arrays, a list of files or records, a manifest's path, or an unbatched Dataset.
     `load` turns one row into an example, and runs only on this rank's rows. With `evaluation`,
     each row appears once. `sharded` says whether `data` is this rank's own part already, where
-    that cannot be told from the data.
+    that cannot be told from the data, and `header` whether a manifest has one.
     """
     job = init()
     if batch_size and batch_size != job.batch_size and not evaluation:
@@ -341,7 +348,7 @@ def shard(
     if batch_size is None or batch_size < 1:
         raise ScriptError("hl.shard has no batch size", "pass batch_size, or use --batch-size")
     is_stream = isinstance(data, tf.data.Dataset)
-    source = sources.Stream(data, count=True) if is_stream else sources.arrays_from(data)
+    source = sources.Stream(data, count=True) if is_stream else sources.arrays_from(data, header)
     made = Shard(source, batch_size, load, shuffle, evaluation, sharded)
     if not evaluation:
         channel.report(reports.Applied(options=["batch_size"]))

@@ -158,14 +158,15 @@ def _shuffled(dataset: Any, buffer: int, seed: Tuple[int, int]) -> Any:
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
-def arrays_from(data: Any) -> Arrays:
+def arrays_from(data: Any, header: Optional[bool] = None) -> Arrays:
     """A path is a manifest, a list of names or of records is rows, and the rest is arrays."""
     with contextlib.ExitStack() as stack:
         manifests: Dict[str, Manifest] = {}
         for path in _paths(data):
             manifests[path] = stack.enter_context(
-                contextlib.closing(Manifest(os.path.expanduser(path)))
+                contextlib.closing(Manifest(os.path.expanduser(path), header))
             )
+            manifests[path].refuse_doubt("pass header=True or header=False to hl.shard")
         align(manifests)
         return Arrays(_columns(data, manifests), list(manifests))
 
@@ -225,6 +226,7 @@ def _manifest_columns(manifest: Manifest) -> Any:
     if layout.kind != "table":
         return _transposed(rows)
     width = len(layout.header) or layout.columns
+    rows = [row or [""] * width for row in rows]  # A parallel file has a row at a blank line.
     for line, row in zip(manifest.first_lines, rows):
         if len(row) < width or any(row[width:]):
             raise ScriptError(

@@ -1,61 +1,74 @@
 """Open a manifest as UTF-8 with newlines, whatever it was saved as."""
 
 import codecs
+import gzip
 import io
+import json
+import re
 import tempfile
-from typing import IO, Optional
+import zlib
+from typing import IO, Any
 
 from hvdlaunch.errors import UsageError
 
 _SAMPLE_BYTES = 1 << 16
+_GZIP = b"\x1f\x8b"
+_IN_THE_SCRIPT = "leave out --data, and let --auto or hl.shard share out what the script loads"
 _NOT_TEXT = {
-    b"\x1f\x8b": ("compressed with gzip", "unpack it first"),
-    b"PK\x03\x04": ("a zip archive or an Excel workbook", "save it as CSV"),
+    b"PK\x03\x04": ("a zip archive, an .npz file or an Excel workbook", "save its rows as CSV"),
     b"\xd0\xcf\x11\xe0": ("an Excel workbook", "save it as CSV"),
-    b"PAR1": ("a Parquet file", "export it as CSV or JSON Lines"),
+    b"BZh91AY": ("compressed with bzip2", "unpack it, or compress it with gzip"),
+    b"\xfd7zXZ": ("compressed with xz", "unpack it, or compress it with gzip"),
+    b"\x28\xb5\x2f\xfd": ("compressed with zstd", "unpack it, or compress it with gzip"),
+    b"PAR1": ("a Parquet file", "export it as CSV or JSON Lines, or " + _IN_THE_SCRIPT),
+    b"\x93NUMPY": ("a NumPy array", _IN_THE_SCRIPT),
+    b"\x89HDF": ("an HDF5 file", _IN_THE_SCRIPT),
 }
 
 
+def is_gzipped(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(_GZIP)) == _GZIP
+
+
+def open_unpacked(path: str) -> Any:
+    return gzip.open(path) if is_gzipped(path) else open(path, "rb")
+
+
 def open_utf8(path: str) -> IO[bytes]:
-    """Return a seekable file, positioned after any byte order mark."""
+    """Return a file with a descriptor, positioned after any byte order mark."""
     try:
-        file = open(path, "rb")  # noqa: SIM115 - it is the result
-        sample = file.read(_SAMPLE_BYTES)
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}", "check the path") from None
-    wide = _wide_encoding(sample)
-    if not wide and not _is_foreign(sample) and (b"\n" in sample or b"\r" not in sample):
-        file.seek(len(codecs.BOM_UTF8) if sample.startswith(codecs.BOM_UTF8) else 0)
-        return file
-    with file:
-        for magic, (what, fix) in _NOT_TEXT.items():
-            if sample.startswith(magic):
-                raise UsageError(f"{path} is {what}, not a text manifest", fix)
-        if not wide and b"\0" in sample:
-            raise UsageError(
-                f"{path} is not text", "give a CSV, TSV, JSON Lines or plain text file"
-            )
-        file.seek(0)
-        return _transcoded(io.TextIOWrapper(file, wide or "utf-8-sig"), path)
+        with open_unpacked(path) as file:
+            sample = file.read(_SAMPLE_BYTES)
+            encoding = json.detect_encoding(sample)
+            text = sample.decode(encoding, "replace")
+            _refuse_binary(path, sample, text)
+            has_newlines = "\n" in text or "\r" not in text
+            if not (encoding.startswith("utf-8") and has_newlines) or is_gzipped(path):
+                file.seek(0)
+                return _copy(io.TextIOWrapper(file, encoding, newline=None), path)
+        plain = open(path, "rb")  # noqa: SIM115 - it is the result
+        plain.seek(len(codecs.BOM_UTF8) * (encoding == "utf-8-sig"))
+        return plain
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None)
+        fix = "check the path" if reason else "copy or compress it again"
+        raise UsageError(f"cannot read {path}: {reason or error}", fix) from None
 
 
-def _is_foreign(sample: bytes) -> bool:
-    return b"\0" in sample or sample.startswith(tuple(_NOT_TEXT))
+def _refuse_binary(path: str, sample: bytes, text: str) -> None:
+    for magic, (what, fix) in _NOT_TEXT.items():
+        if sample.startswith(magic) and (magic != b"PAR1" or "\x15" in text):
+            raise UsageError(f"{path} is {what}, not a text manifest", fix)
+    if "\0" in text or len(re.findall("[\x02-\x08\x0e-\x19]", text)) > 2 + len(text) / 50:
+        raise UsageError(
+            f"{path} is not text",
+            "give CSV, TSV, JSON Lines or plain text in UTF-8, or TFRecord files; or "
+            + _IN_THE_SCRIPT,
+        )
 
 
-def _wide_encoding(sample: bytes) -> Optional[str]:
-    if sample.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, newline in (("utf-16-le", b"\n\0"), ("utf-16-be", b"\0\n")):
-        high, low = (sample[1:64:2], sample[:64:2])[:: 1 if encoding.endswith("le") else -1]
-        if newline in sample and high.count(0) > len(high) / 2 and 0 not in low:
-            return encoding
-    return None
-
-
-def _transcoded(text: io.TextIOWrapper, path: str) -> IO[bytes]:
+def _copy(text: io.TextIOWrapper, path: str) -> IO[bytes]:
     copy = tempfile.TemporaryFile()  # noqa: SIM115 - it is the result
     try:
         for block in iter(lambda: text.read(1 << 20), ""):

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 from typing import Any, Callable, List, Optional, Sequence
 
 from hvdlaunch.shared.manifests.layout import is_relative
@@ -20,16 +21,25 @@ def shard_delimiter(manifest: Manifest) -> str:
 
 
 def header(manifest: Manifest) -> bytes:
-    names = manifest.layout.header
-    return _joined(manifest, names) + b"\n" if names else b""
+    """Return what every shard begins with."""
+    layout = manifest.layout
+    if layout.root is not None:
+        return manifest.top_line + b"\n"
+    if layout.kind == "lines":
+        return "".join(line + "\n" for line in layout.header).encode()
+    return _joined(manifest, layout.header) + b"\n" if layout.header else b""
 
 
 def resolved(manifest: Manifest, raw: bytes) -> Any:
     """Return one row as a list of cells, a JSON value or a line, with its paths made absolute."""
     kind, text = manifest.layout.kind, raw.decode()
     row: Any = [text]
-    if kind != "lines":
-        row = json.loads(text) if kind == "json" else next(manifest.cells([text]))
+    if kind == "json":
+        row = json.loads(text) if text.strip() else {}
+    elif kind == "table":
+        row = next(manifest.cells([text]))
+    if manifest.layout.root:
+        row[:1] = [os.path.join(manifest.layout.root, cell) for cell in row[:1]]
     for column in manifest.layout.paths:
         try:
             cell = row[column]
@@ -48,8 +58,11 @@ def rewriter(manifest: Manifest) -> Optional[Callable[[bytes], bytes]]:
         return None
     if layout.kind == "json":
         # Half of a surrogate pair, as in a text that was cut short, stays an escape.
-        return lambda raw: json.dumps(resolved(manifest, raw), ensure_ascii=False).encode(
-            "utf-8", "backslashreplace"
+        return lambda raw: (
+            raw.strip()
+            and json.dumps(resolved(manifest, raw), ensure_ascii=False).encode(
+                "utf-8", "backslashreplace"
+            )
         )
     if layout.kind == "lines":
         return lambda raw: _encoded(resolved(manifest, raw))
@@ -69,8 +82,9 @@ def rewriter(manifest: Manifest) -> Optional[Callable[[bytes], bytes]]:
         if len(cells) <= last or b'"' in raw or b"://" in raw:
             return general(raw)
         for column in columns:
-            if cells[column][:1] not in b"/":
-                cells[column] = prefix + cells[column]
+            cell = cells[column]
+            if cell[:1] not in b"/" and (len(cell) > 4 or is_relative(cell.decode())):
+                cells[column] = prefix + cell
         return mark.join(cells)
 
     return quick

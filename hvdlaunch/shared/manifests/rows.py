@@ -10,21 +10,29 @@ import math
 import os
 import re
 from array import array
-from typing import Any, Iterable, Iterator, Optional, Sequence
+from typing import Any, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 from hvdlaunch.errors import UsageError
+from hvdlaunch.shared import owned
 from hvdlaunch.shared.manifests import layout
 from hvdlaunch.shared.manifests.encoding import open_utf8
+from hvdlaunch.shared.manifests.header import number
 from hvdlaunch.shared.native import from_native
 
 _TOTAL = re.compile(rb'"?(grand )?(total|sum):?"?[,;\t]', re.IGNORECASE)
-_SAMPLE_LINES = 200
+_FIRST_LINES, _LATER_LINES = 200, 1000
+_SAMPLED_ROWS = 100
 _IN_MEMORY_BYTES = 256 << 20
 
 
 class Manifest:
-    def __init__(self, path: str) -> None:
+    def __init__(
+        self, path: str, header: Optional[bool] = None, rewrite_paths: bool = True
+    ) -> None:
+        """`header` says whether it has one, where the user has stated that."""
         self.path = path
+        self.blank_rows = 0
+        """How many lines between its rows are left out."""
         self.folder = from_native(os.path.dirname(os.path.abspath(path)))
         self.quoting = True
         self.sizes: Optional[Sequence[float]] = None
@@ -35,7 +43,9 @@ class Manifest:
         self._origin = self._file.tell()
         self._content: Optional[bytes] = None
         try:
-            self._index()
+            self._index(_noted_header(path) if header is None else header)
+            if not rewrite_paths:
+                self.layout: layout.Layout = self.layout._replace(paths=())
         except UnicodeDecodeError:
             error = self._not_utf8()
             self.close()
@@ -54,9 +64,51 @@ class Manifest:
     def line_count(self) -> int:
         return len(self._offsets) - 1
 
-    def keep_lines(self, lines: Sequence[int]) -> None:
-        """Make these lines the rows, blank or not, to stay in step with a parallel file."""
-        self.first_lines, self.end_lines = lines, array("I", (line + 1 for line in lines))
+    @property
+    def top_line(self) -> bytes:
+        return self._read(0, 1).rstrip(b"\r\n")
+
+    def sample(self) -> List[bytes]:
+        return list(self.raw(range(0, len(self), 1 + len(self) // _SAMPLED_ROWS)))
+
+    def refuse_doubt(self, fix: str) -> None:
+        line = self.layout.doubtful_line
+        if line:
+            text = self._read(line - 1, line).decode().strip()[:80]
+            raise UsageError(
+                f"{self.path}:{line}: it is unclear whether {text!r} is a header or a row",
+                fix + ("; if it is a title, remove it" * (self.layout.delimiter not in text)),
+            )
+
+    @property
+    def places_with_blanks(self) -> Tuple[int, int]:
+        """Count the rows and blank lines up to the last row, and up to the end of the file."""
+        least = len(self) + self.blank_rows
+        return least, least + self.line_count - (self.end_lines[-1] if len(self) else 0)
+
+    def places(self) -> Iterator[int]:
+        """Return each row's place, if blank lines count too."""
+        place, above = -1, self.layout.skipped_lines
+        for first, end in zip(self.first_lines, self.end_lines):
+            place, above = place + 1 + first - above, end
+            yield place
+
+    def keep_places(self, kept: Sequence[int]) -> None:
+        """Make the blank lines at these places rows too, to stay in step with a parallel file."""
+        first, end, sizes = array("I"), array("I"), array("d")
+        own, row, last, line = self.places(), 0, -1, self.layout.skipped_lines
+        own_place = next(own, None)
+        for place in kept:
+            start = line + place - last - 1
+            is_row = place == own_place
+            last, line = place, self.end_lines[row] if is_row else start + 1
+            first.append(start)
+            end.append(line)
+            sizes.append(self.sizes[row] if is_row and self.sizes else 0.0)
+            if is_row:
+                row, own_place = row + 1, next(own, None)
+        self.blank_rows = kept[-1] + 1 - len(kept)
+        self.first_lines, self.end_lines, self.sizes = first, end, self.sizes and sizes
 
     def raw(self, rows: Iterable[int]) -> Iterator[bytes]:
         """Return these rows as they stand in the file, without their line ends."""
@@ -83,24 +135,29 @@ class Manifest:
         self._file.seek(self._origin)
         return itertools.islice(self._file, skip, None)
 
-    def _index(self) -> None:
+    def _index(self, header: Optional[bool]) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), 64 << 20))
         lengths = itertools.chain([self._origin], map(len, self._lines()))
         self._offsets = array("Q", itertools.accumulate(lengths))
-        sample = [
-            line.decode().replace("\0", "")
-            for line in itertools.islice(self._lines(), _SAMPLE_LINES)
-        ]
-        self.layout = layout.detect(self.path, sample)
+        first = range(min(_FIRST_LINES, self.line_count))
+        later = range(len(first), self.line_count, 1 + self.line_count // _LATER_LINES)
+        top, rest = (
+            [self._read(line, line + 1).decode().replace("\0", "") for line in lines]
+            for lines in (first, later)
+        )
+        self.layout = layout.detect(self.path, top, rest, header)
+        skipped = self.layout.skipped_lines
         if self.layout.kind == "table":
             self._index_table()
-            return
-        lines = enumerate(
-            map(bytes.decode, self._lines(self.layout.skipped_lines)), self.layout.skipped_lines
-        )
-        self.keep_lines(array("I", (number for number, line in lines if not line.isspace())))
+        else:
+            lines = enumerate(map(bytes.decode, self._lines(skipped)), skipped)
+            self.first_lines = array("I", (line for line, text in lines if not text.isspace()))
+            self.end_lines = array("I", (line + 1 for line in self.first_lines))
         if self.layout.kind == "json":
             self._index_json()
+        if len(self):
+            self.blank_rows = sum(self.first_lines) - sum(self.end_lines)
+            self.blank_rows += self.end_lines[-1] - skipped
 
     def _index_table(self) -> None:
         """Index a table.
@@ -124,7 +181,7 @@ class Manifest:
         try:
             for row in reader:
                 above, line = line, skipped + reader.line_num
-                if not (row and row[0].strip()) and not "".join(row).strip():
+                if not (row and row[0].strip()) and layout.is_blank(row):
                     continue
                 first.append(above)
                 end.append(line)
@@ -151,7 +208,7 @@ class Manifest:
         self.sizes = None if column is None else sizes
 
     def _swallowed_rows(self, row: Sequence[str]) -> bool:
-        marks = self.layout.columns - 1
+        marks = max(1, self.layout.columns - 1)
         return any("\n" in cell and cell.count(self.layout.delimiter) >= marks for cell in row)
 
     def _index_json(self) -> None:
@@ -174,7 +231,7 @@ class Manifest:
         self.sizes = None if self.layout.size is None else sizes
 
     def _size(self, cell: Any, line: int) -> float:
-        size = layout.number(cell)
+        size = number(cell)
         if size is None or not 0 <= size < math.inf:
             column = self.layout.size
             name = self.layout.header[column] if isinstance(column, int) else column
@@ -186,8 +243,20 @@ class Manifest:
 
     def _not_utf8(self) -> UsageError:
         lines = enumerate(self._lines(), 1)
-        number = next(n for n, line in lines if line.decode("utf-8", "ignore").encode() != line)
+        bad = next(n for n, line in lines if line.decode("utf-8", "ignore").encode() != line)
         return UsageError(
-            f"{self.path}:{number}: this line is not UTF-8",
+            f"{self.path}:{bad}: this line is not UTF-8",
             "save the file as UTF-8, for instance with `iconv -f windows-1252 -t utf-8`",
         )
+
+
+def shard_note(manifest: Manifest) -> str:
+    """Return the note for a shard's folder. Its few rows may not tell what the whole file did."""
+    has_header = bool(manifest.layout.header) or manifest.layout.root is not None
+    return json.dumps({os.path.basename(manifest.path): has_header})
+
+
+def _noted_header(path: str) -> Optional[bool]:
+    folder, name = os.path.split(os.path.realpath(path))
+    noted: Optional[bool] = json.loads(owned.note_in(folder) or "{}").get(name)
+    return noted

@@ -87,6 +87,8 @@ class HasBundle(Question[bool]):
 
 class ShardFile(Record):
     rank: int
+    folder: str
+    """The rank's own, which holds the path."""
     path: str
 
 
@@ -95,21 +97,32 @@ class ManifestToShard(Record):
     path: str
     training: bool
     shards: Sequence[ShardFile]
+    header: Optional[bool] = None
+    rewrite_paths: bool = True
 
 
 class ShardSummary(Record):
     sha256: Optional[str]
+    kind: str
+    """table, json, lines or tfrecord."""
     rows: int
+    least: int
     most: int
     """The rows in the longest shard."""
-    repeated: int
-    balanced_by: Optional[str]
-    notes: Sequence[str]
+    repeated: int = 0
+    header: Sequence[str] = ()
+    root: Optional[str] = None
+    balanced_by: Optional[str] = None
+    paths: Sequence[str] = ()
+    """The columns whose paths are made absolute."""
+    notes: Sequence[str] = ()
+    warning: Optional[str] = None
 
 
 class WriteShards(Question[Mapping[str, ShardSummary]]):
     size: int
     manifests: Sequence[ManifestToShard]
+    is_resumed: bool = False
 
 
 class CompareFiles(Question[Mapping[str, Optional[str]]]):

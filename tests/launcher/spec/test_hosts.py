@@ -72,6 +72,12 @@ def test_the_largest_list_is_accepted():
         b"# caf\xe9\n\na\tslots = 2  # two\n\n  b   1\n",
         b"\xef\xbb\xbfa slots=2\r\nb slots=1\r\n",
         b"a slots=2\rb slots=1\r",
+        b"a 2 all.q@a UNDEFINED\nb 1 gpu.q@b.example.org 0,0:0,1\n",
+        b"a 1 one.q@a <NULL>\nb 1 one.q@b <NULL>\na 1 two.q@a <NULL>\n",
+        b"a 2 queue 0-1\nb 1 queue UNDEFINED\n",
+        b"a 2 b 1 \n",
+        b"a a b\n",
+        "a slots=2\nb slots=1\n".encode("utf-16-le"),
         "a slots=2\r\nb slots=1\r\n".encode("utf-16"),
     ],
 )
@@ -112,6 +118,7 @@ def test_a_range_repeated_on_every_line_is_refused_early(tmp_path):
 EXAMPLES = {
     "openmpi.hosts": [("gpu1", 4), ("gpu2", 4), ("gpu3", 2)],
     "horovodrun.hosts": [("gpu01", 8), ("gpu02", 8), ("gpu03", 8), ("spare", None)],
+    "gridengine.hosts": [("node7", 4), ("node9", 2)],
     "pbs.hosts": [("node7", 2), ("node9", 2)],
     "two-hosts.yaml": [("a", 2), ("b", 2)],
     "mixed-cluster.yaml": [("gpu01", None), ("gpu02", None), ("lab", None), ("old", 1)],
