@@ -1,5 +1,7 @@
 """The rules of the source tree that no linter checks."""
 
+import ast
+
 from hvdlaunch.launcher.transport import bundle
 from tests.support.needs import ROOT
 
@@ -18,3 +20,19 @@ def test_the_bundle_is_all_but_the_launcher():
     assert [path for path in sources - bundle.files().keys() if "/rank/" in path] == [
         "hvdlaunch/rank/hook/sitecustomize.py"  # which goes to the bundle's top
     ]
+
+
+def test_one_module_deletes_and_replaces():
+    """boot.py runs before the bundle is there, and touches only the bundle's own folder."""
+    harmful = {
+        "os": {"remove", "rmdir", "removedirs", "rename", "renames", "replace", "ftruncate"},
+        "shutil": {"move"},
+    }
+    found = set()
+    for path in ROOT.glob("hvdlaunch/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                known = harmful.get(getattr(node.value, "id", None), set())
+                if node.attr in {*known, "rmtree", "unlink", "truncate", "O_TRUNC"}:
+                    found.add(path.name)
+    assert found == {"owned.py", "boot.py"}

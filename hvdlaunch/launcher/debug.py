@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import errno
 import json
 import os
 import time
@@ -11,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from hvdlaunch.errors import LaunchError
+from hvdlaunch.errors import HostError, LaunchError, UsageError
 from hvdlaunch.launcher.masking import MASK, masked
 from hvdlaunch.launcher.runs.paths import RunPaths, state_folder
 from hvdlaunch.shared.protocol.record import Message, Record
@@ -21,10 +22,30 @@ from hvdlaunch.shared.text import printable
 # These fields hold variables, the content of files or a token, so only their names are logged.
 _HIDDEN = frozenset({"env", "defaults", "blob", "stdin", "texts", "greeting"})
 _LONGEST_MESSAGE = 4000
+_DISK_FIXES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "free some space on that disk"),
+    **dict.fromkeys((errno.EACCES, errno.EROFS), "check its permissions"),
+    **dict.fromkeys((errno.EIO, errno.ESTALE), "check the disk and its mount"),
+}
 
 
 class InternalError(LaunchError):
     """A bug in hvdlaunch."""
+
+
+def disk_trouble(error: Exception) -> LaunchError | None:
+    """Explain an error that the machine has caused, and not a bug."""
+    if not isinstance(error, OSError):
+        return None
+    if isinstance(error, FileNotFoundError):
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            return UsageError("the working directory has been deleted", "change to one that exists")
+    if error.errno not in _DISK_FIXES:
+        return None
+    what = f"cannot use {error.filename}" if error.filename else "cannot write"
+    return HostError(f"{what}: {error.strerror}", _DISK_FIXES[error.errno])
 
 
 class DebugLog:
@@ -73,6 +94,8 @@ class DebugLog:
         except LaunchError:
             raise
         except Exception as error:
+            if trouble := disk_trouble(error):
+                raise trouble from None
             raise self.internal_error(repr(error), traceback.format_exc()) from error
 
     def _write(self, text: str, who: str, when: float | None) -> None:

@@ -6,7 +6,8 @@ from typing import NamedTuple, Optional
 
 AUTO_FOLDER = "auto-checkpoints"
 """Where --auto saves, inside the run's folder."""
-_NAME = re.compile(r"(\d+)-step-(\d+)-fit-(\d+)-run-([\w-]+)\.npz")
+NAME_PATTERN = r"(\d+)-step-(\d+)-fit-(\d+)-run-([\w-]+)\.npz"
+_NAME = re.compile(NAME_PATTERN)
 
 
 class Name(NamedTuple):

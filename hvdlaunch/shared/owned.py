@@ -1,15 +1,14 @@
 """Delete, empty and replace files. No other module does, and each function here wants a proof.
 
-The proof that hvdlaunch made a file is a name that nobody else gives, a mark in its folder, or the
-checksum of what was written. A file that is gone already is no error.
+The proof that hvdlaunch made a file is a name that nobody else gives, or a mark in its folder.
+What lacks a proof can only be moved aside. A file that is gone already is no error.
 """
 
 import contextlib
+import errno
 import os
 import re
 from typing import IO, Iterator, Optional
-
-from hvdlaunch.shared.checksums import checksum
 
 MARK = ".made-by-hvdlaunch"
 _PARTIAL = r"\.hvdlaunch-[0-9a-f]{8}"
@@ -66,12 +65,21 @@ def empty_file(path: str, named: str) -> None:
         os.truncate(path, 0)
 
 
-def remove_if_unchanged(path: str, written: Optional[str]) -> bool:
-    """Remove a file that still has the checksum with which it was written."""
-    if os.path.islink(path) or not written or checksum(path) != written:
-        return False
-    _remove(path)
-    return True
+def move_aside(path: str, place: str) -> None:
+    """Move anything to a place where nothing is yet."""
+    if os.path.lexists(path):
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # A host on the same disk was quicker.
+            if os.path.lexists(place) and os.path.lexists(path):
+                raise NotOurs(place)
+            try:
+                os.rename(path, place)
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
+                import shutil
+
+                shutil.move(path, place)
 
 
 def remove_links(folder: str) -> None:
@@ -101,9 +109,9 @@ def is_partial(path: str) -> bool:
     return bool(re.search(_PARTIAL + "$", path))
 
 
-def put_in_place(partial: str, path: str) -> None:
+def put_in_place(partial: str, path: str, named: Optional[str] = None) -> None:
     """The caller has made sure that what is at the path, if anything, may go."""
-    if not is_partial(partial):
+    if not (is_partial(partial) or _is_named(partial, named)):
         raise NotOurs(partial)
     os.replace(partial, path)
 
@@ -123,6 +131,15 @@ def replacing(path: str, mode: int = 0o666) -> Iterator[IO[bytes]]:
         put_in_place(partial, path)
     finally:
         discard(partial)
+
+
+def overwrite(path: str, data: bytes) -> None:
+    """Write one of our files in place, which a full disk allows. Spaces fill the rest of it."""
+    with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if len(data) > size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
+        file.write(data.ljust(size))
 
 
 def _is_named(path: str, pattern: Optional[str]) -> bool:

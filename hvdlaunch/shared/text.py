@@ -16,6 +16,14 @@ def count(number: int, noun: str) -> str:
     return "{:,} {}{}".format(number, noun, "s" * (number != 1))
 
 
+def size_of(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
 def some(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + f" and {len(names) - 5:,} more" * (len(names) > 5)
 

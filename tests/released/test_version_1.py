@@ -123,8 +123,9 @@ def test_the_record_of_a_sync_protects_a_change_on_the_host(head, cluster):
     shutil.copy(V1 / "synced.json", there / ".hvdlaunch")
     (there / "notes.txt").write_text("changed")
     head.write("notes.txt", "first")
-    done = head.run("train", "-H", "a", "--workdir", "/mnt/synced", "--sync", "cat", "notes.txt")
-    assert done.lines() == ["changed"]
+    done = head.run("train", "-H", "a", "--workdir", "/mnt/synced", "--sync", "true", status=69)
+    assert "notes.txt changed there and not here" in done.err
+    assert (there / "notes.txt").read_text() == "changed"
 
 
 def test_a_queued_slurm_job_starts_and_finds_its_run(login, slurm):

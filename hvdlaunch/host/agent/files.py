@@ -1,49 +1,52 @@
-"""Compare, read and write files for the launcher."""
+"""List, read and write files for the launcher."""
 
 import base64
 import contextlib
 import glob
-import json
 import os
-from typing import Dict, Iterator, Optional
+import stat
+import time
+from typing import Dict, Iterator, Optional, Set, Tuple
 
 from hvdlaunch.errors import HostError
 from hvdlaunch.host.agent.boot import count_files
 from hvdlaunch.host.system.children import BUNDLE
-from hvdlaunch.shared.checksums import checksum
+from hvdlaunch.shared import owned, presence
+from hvdlaunch.shared.checksums import checksum, stamp
 from hvdlaunch.shared.native import from_native, to_native
 from hvdlaunch.shared.protocol.questions import (
-    CompareFiles,
+    ExamineFiles,
+    FileFacts,
+    FindLauncher,
     HasBundle,
     ListFiles,
     ListSizes,
     MakeFolder,
     ReadFile,
-    ReconcileFiles,
-    SyncChanges,
     WriteFiles,
 )
 
-_PARTIAL = ".hvdlaunch-" + os.urandom(4).hex()  # Another host may be writing to the same disk.
+_partials: Dict[str, str] = {}  # by the path that each will get
 
 
-def _path(*parts: str) -> str:
+def native_path(*parts: str) -> str:
     return os.path.expanduser(to_native(os.path.join(*parts)))
 
 
 @contextlib.contextmanager
-def _as_host_error(verb: str, path: str) -> Iterator[None]:
+def as_host_error(verb: str, path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise HostError(
-            f"cannot {verb} {path}: {error.strerror}", "check the path, or set --workdir"
+            f"cannot {verb} {path}: {error.strerror}",
+            "check the path and the disk's free space, or set --workdir",
         ) from None
 
 
 def make_folder(request: MakeFolder) -> Optional[str]:
     try:
-        os.makedirs(_path(request.path), 0o700, exist_ok=True)
+        os.makedirs(native_path(request.path), 0o700, exist_ok=True)
     except OSError as error:
         return str(error.strerror)
     return None
@@ -53,78 +56,99 @@ def has_bundle(request: HasBundle) -> bool:
     return count_files(BUNDLE) >= request.files
 
 
-def compare(request: CompareFiles) -> Dict[str, Optional[str]]:
-    """Return the files that are missing or different here, with their checksums here."""
-    with _as_host_error("create", request.folder):
-        os.makedirs(_path(request.folder), exist_ok=True)
-    here = {name: checksum(_path(request.folder, name)) for name in request.checksums}
-    return {name: digest for name, digest in here.items() if digest != request.checksums[name]}
-
-
-def reconcile(request: ReconcileFiles) -> SyncChanges:
-    """Sort the differing files by the record of what was last sent.
-
-    One that has changed only here is kept. One that has changed on both sides is set aside.
-    """
-    try:
-        with open(_path(request.folder, request.record), encoding="ascii") as file:
-            sent = dict(json.load(file)["files"])
-    except (OSError, ValueError, KeyError, TypeError):
-        sent = {}
-    send, kept, set_aside = [], [], []
-    for name, here in compare(CompareFiles(request.folder, request.checksums)).items():
-        if here and sent.get(name) == request.checksums[name]:
-            kept.append(name)
-            continue
-        send.append(name)
-        if here and here != sent.get(name):
-            import shutil
-
-            aside = _path(request.folder, request.aside, name)
-            with _as_host_error("set aside", name):
-                os.makedirs(os.path.dirname(aside), exist_ok=True)
-                shutil.copy(_path(request.folder, name), aside + _PARTIAL)
-                os.replace(aside + _PARTIAL, aside)
-            set_aside.append(name)
-    return SyncChanges(send, kept, set_aside)
+def find_launcher(request: FindLauncher) -> str:
+    return presence.presence([native_path(request.lock)], request.pid, is_here=True)
 
 
 def write(request: WriteFiles) -> None:
     start = 0
     for piece in request.pieces:
-        path = _path(request.folder, piece.path)
-        with _as_host_error("write", path):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path + _PARTIAL, "wb" if piece.first else "ab") as file:
-                os.fchmod(file.fileno(), piece.mode | 0o600)
-                start += file.write(request.blob[start : start + piece.size])
-            if piece.last:
-                os.replace(path + _PARTIAL, path)
+        path = native_path(request.folder, piece.path)
+        partial = _partials[path] = owned.partial_name(path) if piece.first else _partials[path]
+        with as_host_error("write", path):
+            try:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+                with open(os.open(partial, flags, 0o600), "ab") as file:
+                    start += file.write(request.blob[start : start + piece.size])
+                if piece.last:
+                    os.chmod(partial, piece.mode)
+                    _outdate_bytecode(partial, path)
+                    owned.put_in_place(_partials.pop(path), path)
+            except OSError:
+                owned.discard(partial)
+                raise
+
+
+def _outdate_bytecode(partial: str, path: str) -> None:
+    """Python trusts a module's old bytecode if its size and its whole second are the same."""
+    folder, name = os.path.split(glob.escape(path))
+    headers = b""
+    for cached in glob.glob(f"{folder}/__pycache__/{name[:-3]}.*.pyc") * name.endswith(".py"):
+        with contextlib.suppress(OSError), open(cached, "rb") as file:
+            headers += file.read(16)
+    second = int(os.path.getmtime(partial))
+    while second.to_bytes(4, "little") in headers:
+        second += 1
+        os.utime(partial, (time.time(), second))
 
 
 def read(request: ReadFile) -> str:
-    with _as_host_error("read", request.path), open(_path(request.path), "rb") as file:
+    with as_host_error("read", request.path), open(native_path(request.path), "rb") as file:
         file.seek(request.start)
         return base64.b64encode(file.read(request.size)).decode()
 
 
 def listing(request: ListFiles) -> Dict[str, Optional[str]]:
-    """Return the checksum of every file at or under these paths."""
-    roots = [os.path.normpath(_path(request.folder, path)) for path in request.paths]
-    paths = [
-        os.path.join(folder, name)
-        for root in roots
-        for folder, _, names in os.walk(root)
-        for name in names
-    ]
-    return {from_native(path): checksum(path) for path in roots + paths if os.path.isfile(path)}
+    roots = [os.path.normpath(native_path(request.folder, path)) for path in request.paths]
+    covered = tuple(os.path.realpath(root) + "/" for root in roots)
+    found: Dict[str, Optional[str]] = dict.fromkeys(filter(os.path.isfile, roots))
+
+    def on_error(error: OSError) -> None:
+        if not isinstance(error, (FileNotFoundError, NotADirectoryError)):
+            found[error.filename] = str(error.strerror)
+
+    for root in roots:
+        for parent, folders, names in os.walk(root, onerror=on_error):
+            folders[:] = [n for n in folders if not owned.is_marked(os.path.join(parent, n))]
+            found.update(dict.fromkeys(os.path.join(parent, name) for name in names))
+            for path in filter(os.path.islink, (os.path.join(parent, n) for n in folders)):
+                if not (os.path.realpath(path) + "/").startswith(covered):
+                    found[path] = "it is a link to a folder, which only --path follows"
+    return {from_native(path): problem for path, problem in found.items()}
+
+
+def examine(request: ExamineFiles) -> Dict[str, FileFacts]:
+    being_written = set(_open_for_writing()) if request.reads else set()
+    return {path: _facts(native_path(path), request.reads, being_written) for path in request.paths}
+
+
+def _facts(path: str, reads: bool, being_written: Set[Tuple[int, int]]) -> FileFacts:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        is_gone = isinstance(error, FileNotFoundError) and not os.path.lexists(path)
+        return FileFacts(problem=error.strerror, is_gone=is_gone)
+    if not stat.S_ISREG(status.st_mode):
+        return FileFacts(problem="it is not a file")
+    digest = checksum(path, status.st_size) if reads else None
+    problem = "it cannot be read" if reads and not digest else None
+    is_open = (status.st_dev, status.st_ino) in being_written
+    return FileFacts(status.st_size, stamp(status), digest, is_open, problem)
+
+
+def _open_for_writing() -> Iterator[Tuple[int, int]]:
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.lstat(link).st_mode & stat.S_IWUSR and os.readlink(link).startswith("/"):
+                status = os.stat(link)
+                yield status.st_dev, status.st_ino
 
 
 def sizes(request: ListSizes) -> Dict[str, int]:
-    """Return the size of each file one folder deep, by relative path."""
-    root = _path(request.folder)
+    root = native_path(request.folder)
     found = {}
-    for path in glob.glob(glob.escape(root) + "/*/*"):
+    for path in glob.glob(glob.escape(root) + "/*/*") + glob.glob(glob.escape(root) + "/*.json"):
         with contextlib.suppress(OSError):
             found[from_native(os.path.relpath(path, root))] = os.path.getsize(path)
     return found

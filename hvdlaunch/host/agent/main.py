@@ -7,7 +7,8 @@ import sys
 import threading
 from typing import Any, Callable, Dict, Optional, Type
 
-from hvdlaunch.host.agent import files
+from hvdlaunch.host.agent import files, syncing
+from hvdlaunch.host.agent.results import Results
 from hvdlaunch.host.mpi.world import World
 from hvdlaunch.host.probes import facts, peers
 from hvdlaunch.host.ranks.group import KILL_SECONDS, Ranks
@@ -26,6 +27,7 @@ _CHILD_SECONDS = 3600
 _USUAL_BEATS = 2  # that pass without a message while all is well
 _LAST_SAVE_SECONDS = 10.0
 _keep_descendants = threading.Event()
+_results = Results()
 
 
 def _start_detached_launcher(question: questions.StartDetachedLauncher) -> questions.LauncherResult:
@@ -48,8 +50,11 @@ _HANDLERS: Dict[Type[Question[Any]], Callable[[Any], Any]] = {
     questions.GatherFacts: facts.gather,
     questions.InspectTrainer: trainerfiles.inspect,
     questions.Dial: peers.dial,
-    questions.CompareFiles: files.compare,
-    questions.ReconcileFiles: files.reconcile,
+    questions.CompareTree: syncing.compare,
+    questions.ChangeTree: syncing.change,
+    questions.ExamineFiles: files.examine,
+    questions.FindLauncher: files.find_launcher,
+    questions.KeepResults: _results.keep_all,
     questions.StartDetachedLauncher: _start_detached_launcher,
     questions.ListSizes: files.sizes,
     questions.MakeFolder: files.make_folder,
@@ -154,6 +159,8 @@ class Agent:
             self._outbox.send(children.reply_with(lambda: self._open_meetings(message)))
         elif isinstance(message, Question):
             threading.Thread(target=self._reply, args=(message,), daemon=True).start()
+        elif isinstance(message, orders.KeepSaved):
+            threading.Thread(target=_results.keep_saved, args=(message,), daemon=True).start()
         elif isinstance(message, orders.StartDebugLog):
             debug.listeners.append(self._outbox.send)
             debug.note(f"the agent is process {os.getpid()} of {sys.executable}")
@@ -193,6 +200,7 @@ class Agent:
     def _start(self, launch: orders.HostLaunch) -> None:
         self._patience, self._grace = launch.launcher_timeout, launch.grace
         self._has_given_up = False
+        _results.on_start()
         world = self._world
         if world:
             launch = launch.replace(ranks=list(map(world.with_mpi_environment, launch.ranks)))

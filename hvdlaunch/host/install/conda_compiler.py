@@ -7,6 +7,7 @@ import tempfile
 from hvdlaunch.errors import LaunchError
 from hvdlaunch.host.install.steps import Steps, cache_directory, exclusive
 from hvdlaunch.host.install.target import Target
+from hvdlaunch.shared import owned
 
 _FIRST_ON_CONDA_FORGE = 12
 # An old gcc and old headers of glibc, so that what it compiles links with any system's.
@@ -35,7 +36,7 @@ def fetch_compiler(target: Target, steps: Steps, major: int) -> str:
     with exclusive(home + ".lock", steps):
         if os.path.exists(os.path.join(home, "complete")):
             return home
-        shutil.rmtree(home, ignore_errors=True)
+        owned.remove_folder(home, r"hvdlaunch/cuda/\d+")
         if conda:
             options = ["--yes", "--prefix", home, "--override-channels", "--channel", "conda-forge"]
             steps.run(title, [conda, "create", *options, *wanted])

@@ -1,12 +1,13 @@
 """Choose an environment's Keras. From TensorFlow 2.16 on, Keras 2 is the package tf_keras."""
 
-import contextlib
 import os
+import re
 
 from hvdlaunch.errors import LaunchError, UsageError
 from hvdlaunch.host.install.steps import Steps
 from hvdlaunch.host.install.target import Target
 from hvdlaunch.host.probes.packages import KERAS_2_MARK
+from hvdlaunch.shared import owned
 from hvdlaunch.shared.versions import version_tuple
 
 _FIRST_WITH_KERAS_3 = (2, 16)
@@ -35,8 +36,7 @@ def choose_keras(wanted: int, target: Target, steps: Steps) -> None:
             with open(_mark(target), "w") as file:
                 file.write("1\n")  # the version of this file
         elif wanted == 3:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(_mark(target))
+            owned.remove_file(_mark(target), re.escape(KERAS_2_MARK))
     except OSError as error:
         raise LaunchError(
             f"cannot change {_mark(target)}: {error.strerror}",

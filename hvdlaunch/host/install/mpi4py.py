@@ -8,6 +8,7 @@ import tempfile
 from hvdlaunch.host.install.recipe import Recipe
 from hvdlaunch.host.install.steps import Steps, cache_directory
 from hvdlaunch.host.install.target import Target, output_of
+from hvdlaunch.shared import owned
 
 _STAMP = "hvdlaunch-build"
 
@@ -28,12 +29,12 @@ def install_mpi4py(recipe: Recipe, target: Target, steps: Steps) -> None:
                 env["OMPI_CC"] = os.environ.get("CC", "cc")  # conda's names one that it lacks.
             target.pip("compiling mpi4py", ["wheel", *options, "mpi4py"], env)
             (name,) = os.listdir(work)
-            os.rename(os.path.join(work, name), os.path.join(folder, name))
+            owned.put_in_place(os.path.join(work, name), os.path.join(folder, name), r"[^/]+\.whl")
     target.pip(
         "installing mpi4py", ["install", "--force-reinstall", "--no-deps", glob.glob(pattern)[0]]
     )
     for old in glob.glob(glob.escape(_stamp(target, "")) + "*"):
-        os.remove(old)
+        owned.remove_file(old, _STAMP + r"-\w*")
     open(_stamp(target, key), "w").close()
 
 

@@ -19,6 +19,7 @@ from hvdlaunch.host.install.recipe import (
 )
 from hvdlaunch.host.install.steps import Steps, cache_directory, exclusive
 from hvdlaunch.host.install.target import Target
+from hvdlaunch.shared import owned
 
 _REQUIREMENTS = ["cloudpickle", "psutil", "pyyaml", "packaging"]
 _BYTES_PER_COMPILER = 3 << 29
@@ -34,9 +35,9 @@ def wheel_for(recipe: Recipe, target: Target, steps: Steps) -> str:
         else:
             with tempfile.TemporaryDirectory(prefix="hvdlaunch-build-") as work:
                 built = _build(recipe, target, steps, work)
-                partial = os.path.join(folder, f"partial-{os.getpid()}")
-                shutil.copyfile(built, partial)
-                os.rename(partial, os.path.join(folder, os.path.basename(built)))
+                cached = os.path.join(folder, os.path.basename(built))
+                with open(built, "rb") as wheel, owned.replacing(cached) as copy:
+                    shutil.copyfileobj(wheel, copy)
     return glob.glob(pattern)[0]
 
 

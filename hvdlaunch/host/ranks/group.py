@@ -1,6 +1,5 @@
 """One attempt's ranks on this host, from their start until none of their processes is left."""
 
-import contextlib
 import os
 import signal
 from typing import Callable, Dict, Optional, Set
@@ -10,6 +9,7 @@ from hvdlaunch.host.ranks.preloader import Preloader
 from hvdlaunch.host.ranks.rendezvous import Rendezvous
 from hvdlaunch.host.ranks.reports import Reports
 from hvdlaunch.host.ranks.spawner import Spawner
+from hvdlaunch.host.ranks.stacks import StackFiles
 from hvdlaunch.host.ranks.streams import Streams
 from hvdlaunch.host.system import debug, processes
 from hvdlaunch.host.system.environment import environment, user_places_cpus
@@ -17,14 +17,13 @@ from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.host.system.outbox import Outbox
 from hvdlaunch.host.system.scratch import remove_scratch, scratch_folder
 from hvdlaunch.shared.native import from_native, to_native
-from hvdlaunch.shared.protocol import reports, wire
-from hvdlaunch.shared.protocol.notices import Ended, Exit, Spawned, Stack, Stacks, Started
+from hvdlaunch.shared.protocol import reports
+from hvdlaunch.shared.protocol.notices import Ended, Exit, Spawned, Started
 from hvdlaunch.shared.protocol.onhost import RankProcess, Spawn
 from hvdlaunch.shared.protocol.orders import HostLaunch
 from hvdlaunch.shared.protocol.record import Message
 
 KILL_SECONDS = 2.0
-_STACK_CHARACTERS = 20000
 
 
 class Ranks:
@@ -62,7 +61,7 @@ class Ranks:
         spawn = Spawn(with_pipes, env, from_native(self._scratch), launch.ignored_signals)
         self._preloader = preloader
         self._spawner: Optional[Spawner] = None
-        self._stack_pids: Dict[int, int] = {}  # each rank's process that can dump its stacks
+        self._stacks = StackFiles(self._scratch)
         uuids = {rank.rank: rank.gpu for rank in ranks if rank.gpu}
         for_smi = {**os.environ, "PATH": to_native(env["PATH"])}
         self._pulse = PulseSender(launch.pulse_seconds, uuids, for_smi, self._send_pulse)
@@ -112,26 +111,8 @@ class Ranks:
         self._terminate(self._running - self._reports.can_checkpoint())
 
     def dump_stacks(self) -> None:
-        """Collect the ranks' stacks. faulthandler writes them even while Python is stuck in C++."""
-        alive = processes.descendants(os.getpid(), processes.children())
-        paths = {
-            rank: os.path.join(self._scratch, f"stack-{pid}")
-            for rank, pid in self._stack_pids.items()
-        }
-        for rank, pid in self._stack_pids.items():
-            number = signal.SIGRTMIN + wire.STACK_SIGNAL_OFFSET
-            if pid in alive and processes.catches(pid, number):
-                os.truncate(paths[rank], 0)
-                processes.send_signal(pid, number)
-
-        def collect() -> None:
-            stacks = dict.fromkeys(self._running, "")
-            for rank in self._running & paths.keys():
-                with contextlib.suppress(OSError), open(paths[rank], encoding="latin-1") as file:
-                    stacks[rank] = file.read()[-_STACK_CHARACTERS:]
-            self._outbox.send(Stacks([Stack(rank, text) for rank, text in stacks.items()]))
-
-        self._loop.later(0.5, collect)
+        self._stacks.request()
+        self._loop.later(0.5, lambda: self._outbox.send(self._stacks.collect(self._running)))
 
     def _kill(self) -> None:
         self._writing.clear()
@@ -163,8 +144,7 @@ class Ranks:
                 self._signal({rank}, number)
             return
         if isinstance(report, reports.StacksOffered):
-            if report.joining or rank not in self._stack_pids:
-                self._stack_pids[rank] = message.pid
+            self._stacks.add(rank, message.pid, report.joining)
             return
         if isinstance(report, (reports.Leaving, reports.Raised)):
             self._no_sigterm.add(rank)  # SIGTERM would hide its own exit status.
@@ -193,6 +173,7 @@ class Ranks:
             self._outbox.send(Exit(rank, -signal.SIGKILL, signalled=False))
         self._streams.close()
         self._reports.close()
+        self._stacks.close()
         self.rendezvous.close()
         remove_scratch(self._scratch)
         self._outbox.spool(Ended())

@@ -6,9 +6,9 @@ import os
 import time
 from typing import Dict, List, Tuple
 
-from hvdlaunch.host.ranks.lines import Lines
 from hvdlaunch.host.system.loop import Loop
 from hvdlaunch.host.system.outbox import Outbox
+from hvdlaunch.shared.lines import MAX_LINE, Lines
 from hvdlaunch.shared.protocol.notices import Output
 
 _READ_BYTES = 1 << 16
@@ -20,6 +20,7 @@ class Streams:
         self._loop = loop
         self._outbox = outbox
         self._open: Dict[int, Tuple[int, int, Lines]] = {}
+        self._unsent: Dict[int, bytearray] = {}  # exact bytes, which wait for their line to end
         loop.later(1.0, self._tick)
 
     def open(self, rank: int) -> List[int]:
@@ -29,6 +30,7 @@ class Streams:
             ours, theirs = os.pipe()
             os.set_blocking(ours, False)
             self._open[ours] = rank, stream, Lines(time.monotonic())
+            self._unsent[ours] = bytearray()
             self._watch(ours)
             ends.append(theirs)
         return ends
@@ -47,29 +49,42 @@ class Streams:
                 self._close(fd)
 
     def _pump(self, fd: int) -> None:
-        rank, stream, lines = self._open[fd]
+        lines, unsent = self._open[fd][2], self._unsent[fd]
         with contextlib.suppress(BlockingIOError):
             data = os.read(fd, _READ_BYTES)
             if data:
-                self.emit(rank, stream, lines.feed(data, time.monotonic()))
+                unsent += data
+                end = len(unsent) if len(unsent) > MAX_LINE else unsent.rfind(b"\n") + 1
+                self._send(fd, lines.feed(data, time.monotonic()), end)
             else:
                 self._close(fd)
             if 0 < len(data) < _READ_BYTES // 4:
                 self._loop.forget(fd)
                 self._loop.later(_GATHER_SECONDS, functools.partial(self._watch, fd))
 
+    def _send(self, fd: int, shown: bytes, end: int) -> None:
+        """Send the lines to be shown, and the exact bytes up to `end`. Mostly they are equal."""
+        (rank, stream, _), unsent = self._open[fd], self._unsent[fd]
+        exact = bytes(unsent[:end])
+        del unsent[:end]
+        if exact:
+            self._outbox.spool(Output(rank, stream, exact, is_shown=exact == shown))
+        if shown and shown != exact:
+            self._outbox.spool(Output(rank, stream, shown, is_exact=False))
+
     def _watch(self, fd: int) -> None:
         if fd in self._open:
             self._loop.watch(fd, functools.partial(self._pump, fd))
 
     def _close(self, fd: int) -> None:
-        rank, stream, lines = self._open.pop(fd)
-        self.emit(rank, stream, lines.finish())
+        self._send(fd, self._open[fd][2].finish(), len(self._unsent[fd]))
+        del self._open[fd], self._unsent[fd]
         self._loop.forget(fd)
         os.close(fd)
 
     def _tick(self) -> None:
-        for rank, stream, lines in self._open.values():
-            self.emit(rank, stream, lines.tick(time.monotonic()))
+        for fd, (_, _, lines) in self._open.items():
+            shown = lines.tick(time.monotonic())
+            self._send(fd, shown, len(self._unsent[fd]) if shown else 0)
         if self._open:
             self._loop.later(1.0, self._tick)

@@ -62,7 +62,7 @@ class Outbox:
                     break
                 self._pop()
                 if not ((self.is_unheard or self._on_disk) and self._put_on_disk(oldest)):
-                    self._dropped[oldest.rank] += oldest.blob.count(b"\n")
+                    self._dropped[oldest.rank] += oldest.blob.count(b"\n") * oldest.is_exact
             self._changed.notify()
 
     def _pop(self) -> Message:

@@ -4,6 +4,8 @@ import contextlib
 import os
 import re
 
+from hvdlaunch.shared import owned
+
 
 def scratch_folder() -> str:
     """Create a private folder. Avoid a long TMPDIR, which would make a socket's path too long."""
@@ -16,8 +18,5 @@ def scratch_folder() -> str:
 
 
 def remove_scratch(folder: str) -> None:
-    for parent, _, names in os.walk(folder, topdown=False):
-        with contextlib.suppress(OSError):
-            for name in names:
-                os.remove(os.path.join(parent, name))
-            os.rmdir(parent)
+    with contextlib.suppress(OSError):
+        owned.remove_folder(folder, "hvdlaunch-[0-9a-f]{12}")

@@ -13,6 +13,7 @@ from hvdlaunch.launcher.console import Console, readable
 from hvdlaunch.launcher.plan.environment import stall_seconds
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.runs.paths import RunPaths
+from hvdlaunch.shared import owned
 from hvdlaunch.shared.protocol.notices import Dropped, Output
 from hvdlaunch.shared.protocol.record import Message
 from hvdlaunch.shared.text import count
@@ -43,7 +44,7 @@ class RankOutput:
         for rank in plan.ranks:
             self._log(rank.rank, b"")
             for stream in (1, 2):
-                self._copy(rank.rank, stream, b"", "ab" if plan.run.attempt else "wb")
+                self._copy(rank.rank, stream, b"")
 
     def __call__(self, message: Output | Dropped) -> None:
         rank = message.rank
@@ -53,8 +54,11 @@ class RankOutput:
             self._log(rank, f"[hvdlaunch: {notice}]\n".encode())
             return
         lines = message.blob
-        self._log(rank, lines)
-        self._copy(rank, message.stream, lines, "ab")
+        if message.is_exact:
+            self._log(rank, lines)
+            self._copy(rank, message.stream, lines)
+        if not message.is_shown:
+            return
         for pattern, rule in self._fatal:
             if pattern.search(lines):
                 text = f"{self._plan.ranks[rank]}: {rule['message']}"
@@ -76,21 +80,24 @@ class RankOutput:
 
     def _log(self, rank: int, lines: bytes) -> None:
         if self._paths:
-            self._write(self._paths.rank_log(self._plan.run.attempt, rank), lines, "ab")
+            self._write(self._paths.rank_log(self._plan.run.attempt, rank), lines)
 
-    def _copy(self, rank: int, stream: int, lines: bytes, mode: str) -> None:
+    def _copy(self, rank: int, stream: int, lines: bytes) -> None:
         """Copy the lines to --output-filename, in horovodrun's layout."""
         if root := self._plan.spec.output_filename:
             folder = os.path.join(root, f"rank.{rank:0{len(str(self._plan.size - 1))}}")
+            path = os.path.join(folder, "stdout" if stream == 1 else "stderr")
             if not lines:
                 with contextlib.suppress(OSError):
                     os.makedirs(folder, exist_ok=True)
-            self._write(os.path.join(folder, "stdout" if stream == 1 else "stderr"), lines, mode)
+                    if not self._plan.run.attempt:
+                        owned.empty_file(path, r"rank\.\d+/std(out|err)")
+            self._write(path, lines)
 
-    def _write(self, path: str, lines: bytes, mode: str) -> None:
+    def _write(self, path: str, lines: bytes) -> None:
         # Opened each time, since thousands of ranks would otherwise use up our descriptors.
         try:
-            with open(path, mode) as file:
+            with open(path, "ab") as file:
                 file.write(lines)
         except OSError as error:
             if not self._warned:

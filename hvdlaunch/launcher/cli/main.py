@@ -89,11 +89,14 @@ def main() -> None:
     except Exception as error:
         import traceback
 
-        from hvdlaunch.launcher.debug import DebugLog
+        from hvdlaunch.launcher.debug import DebugLog, disk_trouble
 
-        bug = DebugLog().internal_error(repr(error), traceback.format_exc())
-        click.echo(printable(f"error: {bug}"), err=True)
-        status = bug.status
+        found = disk_trouble(error) or DebugLog().internal_error(
+            repr(error), traceback.format_exc()
+        )
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try its buffer again.
+        click.echo(printable(f"error: {found}"), err=True)
+        status = found.status
     gc.freeze()  # and as much again at the exit
     sys.exit(status or 0)
 

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from typing import Any
 
 import click
 
 from hvdlaunch.errors import UsageError
-from hvdlaunch.launcher.cli.flags import ALL_OPTIONS, given, with_flags
+from hvdlaunch.launcher.cli.flags import ALL_OPTIONS, given, say, with_flags
 from hvdlaunch.launcher.plan.build import check_spec
 from hvdlaunch.launcher.plan.commands import script_of
-from hvdlaunch.launcher.runs.writer import RunDirectory
+from hvdlaunch.launcher.runs import naming
+from hvdlaunch.launcher.runs.paths import RUNS
+from hvdlaunch.launcher.runs.writer import RunDirectory, note_submission
 from hvdlaunch.launcher.schedulers.slurm import commands, script
 from hvdlaunch.launcher.spec.load import load_spec
+from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.shared.text import printable
 
 # Slurm chooses the hosts and the GPUs, and it needs no SSH. That frees -p and --gpus for it.
@@ -58,7 +62,7 @@ def command(split: script.Split, /, only_print: bool, **flags: Any) -> None:
     ):
         raise UsageError(f"there is no {file} here", "check its name, or set --workdir")
     for note in spec.notes:
-        click.echo(printable("hvdlaunch: " + note), err=True)
+        say(note)
     name = spec.name or os.path.basename(file or "hvdlaunch")
     slurm = {"--job-name": name, **spec.sbatch, **split.slurm}
 
@@ -70,9 +74,21 @@ def command(split: script.Split, /, only_print: bool, **flags: Any) -> None:
         click.echo(printable(text) if sys.stdout.isatty() else os.fsencode(text), nl=False)
     else:
         submit = ["sbatch", *script.program_options(slurm)]
-        click.echo(
-            printable(commands.run(*submit, feed=text, env=os.environ, seconds=None)), nl=False
-        )
-        click.echo(
-            "hvdlaunch: `squeue --me` shows it now, and `hvdlaunch status` once it runs", err=True
-        )
+        answer = commands.run(*submit, feed=text, env=os.environ, seconds=None)
+        click.echo(printable(answer), nl=False)
+        job = re.fullmatch(r"(?:Submitted batch job )?(\d+)\n", answer)
+        if job and not slurm.keys() & {"--array", "-a", "--wait", "-W"}:
+            _note_the_job(spec, job[1], slurm["--job-name"] or "")
+        else:
+            say("`squeue --me` shows it now, and `hvdlaunch status` once it runs")
+
+
+def _note_the_job(spec: JobSpec, job: str, job_name: str) -> None:
+    folder = spec.run_dir or os.path.join(RUNS, spec.name or naming.name_in_job(spec, job))
+    folder = os.path.expanduser(folder)
+    name = spec.name or os.path.basename(os.path.abspath(folder))
+    try:
+        note_submission(folder, name, job, job_name)
+        say(f"queued; see `hvdlaunch status {name}`, and `logs` or `stop`")
+    except OSError as error:
+        say(f"cannot write in {folder}: {error.strerror}; `scancel {job}` ends the job")

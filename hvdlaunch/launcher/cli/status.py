@@ -11,6 +11,13 @@ from hvdlaunch.launcher.attempt.monitor import describe_progress
 from hvdlaunch.launcher.runs.mirror import open_run
 from hvdlaunch.shared.text import count, printable
 
+_TRAIN_ON = "The ranks train on until --launcher-timeout, and then save and stop."
+_MEANINGS = {
+    "lost": "Its launcher is gone, so the hosts have ended its ranks.",
+    "suspended": f"Its launcher is suspended. {_TRAIN_ON}",
+    "silent": f"Its launcher gives no sign of life. {_TRAIN_ON}",
+}
+
 
 @click.command("status")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -25,14 +32,19 @@ def command(name: str | None, as_json: bool, stacks: bool) -> None:
     if as_json:
         click.echo(json.dumps(status))
         return
-    measured = status.get("time_shares")
+    measured, state, launcher = status.get("time_shares"), status["state"], status["launcher"]
+    phase = status.get("phase") if state == "running" else None
+    size = f"{count(status['size'], 'rank')}, attempt {status['attempt']}, " * bool(status["size"])
     lines = [
-        f"{status['name']}: {describe_progress(status.get('phase') or status['state'], status)}",
-        f"  {count(status['size'], 'rank')}, attempt {status['attempt']}, in {status['run_dir']}",
+        f"{status['name']}: {describe_progress(phase or state, status)}",
+        f"  {size}in {status['run_dir']}",
+        launcher and f"  launcher: process {launcher['pid']} on {launcher['host']}",
+        state == "queued" and f"  It waits for Slurm job {', '.join(status['slurm_jobs'])}.",
+        state in _MEANINGS and "  " + _MEANINGS[state],
+        status.get("is_stopping") and "  It has been asked to stop.",
         measured and f"  a step's time: {shares.describe(measured)}",
         "  " + noise.describe(status) if "example_worth" in status else None,
         status["report"] and "  " + status["report"],
-        status["state"] == "lost" and "  Its launcher is gone, so the hosts have ended its ranks.",
         status.get("stacks"),
     ]
-    click.echo(printable("\n".join(filter(None, lines))))
+    click.echo(printable("\n".join(line for line in lines if line)))

@@ -7,16 +7,14 @@ from typing import Any
 
 import click
 
-from hvdlaunch.errors import EXIT_DRAINED, HostError, LaunchError
+from hvdlaunch.errors import LaunchError
 from hvdlaunch.launcher.attempt.events import Outcome
 from hvdlaunch.launcher.cli.flags import JobCommand, spec_from
-from hvdlaunch.launcher.cluster.cluster import Interrupted
 from hvdlaunch.launcher.console import Console
-from hvdlaunch.launcher.job.control import STOP_CAUSE
 from hvdlaunch.launcher.job.detach import detach
+from hvdlaunch.launcher.job.requeue import Requeue
 from hvdlaunch.launcher.job.train import train
 from hvdlaunch.launcher.schedulers.slurm import allocation, batchjob
-from hvdlaunch.launcher.spec.model import JobSpec
 
 
 @click.command("train", cls=JobCommand)
@@ -40,37 +38,23 @@ def command(argv: tuple[str, ...], **flags: Any) -> int:
         return train_on_head(spec)
     release_terminal = detach() if spec.detach else lambda console, folder: None
     console = Console()
-    is_requeued = False
-
-    parent = os.getppid()
+    requeue, parent = Requeue(), os.getppid()
 
     def on_end(outcome: Outcome) -> None:
-        nonlocal is_requeued
         if outcome.state == "failed":
             console.write(f"error: {LaunchError(outcome.report, outcome.fix)}")
         else:
             console.say(outcome.report)
-        is_requeued = outcome.state == "stopped" and _continue_in_slurm(spec, outcome, console)
+        for line in requeue.lines:
+            console.write(line)
         console.flush()
 
     try:
-        outcome = train(spec, console, lambda folder: release_terminal(console, folder), on_end)
-    except Interrupted as stop:
-        outcome = Outcome("stopped", stop.status, stop.message, cause=stop.cause)
-        on_end(outcome)
+        outcome = train(
+            spec, console, lambda folder: release_terminal(console, folder), on_end, requeue
+        )
     finally:
         console.flush()
-    if is_requeued:
+    if requeue.is_requeued:
         batchjob.await_requeue(parent)
     return outcome.status
-
-
-def _continue_in_slurm(spec: JobSpec, outcome: Outcome, console: Console) -> bool:
-    """Return whether the job was requeued."""
-    if node := spec.hosts[0].slurm:
-        warned = outcome.status == EXIT_DRAINED and outcome.cause != STOP_CAUSE
-        try:
-            return batchjob.requeue_or_resubmit(node.job, warned, spec.max_requeues, console.say)
-        except HostError as error:
-            console.warn(f"the job will not go on by itself: {error}")
-    return False

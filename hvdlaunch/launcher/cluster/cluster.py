@@ -36,6 +36,7 @@ SIGNAL_STATUSES: dict[int, int] = {
     signal.SIGUSR1: EXIT_DRAINED,
 }
 _CLOSING_SECONDS = 3.0
+_LONGEST_LOGIN_SECONDS = 1e6  # Neither ssh nor poll() takes much more.
 Problems = Mapping[str, tuple[str, str | None]]
 """The reason and the fix, by host."""
 
@@ -108,6 +109,7 @@ class Cluster:
         self, hosts: Sequence[HostSpec], seconds: float, wait_for_all: bool = True
     ) -> Problems:
         """Return the reason and the fix for each host that failed."""
+        seconds = min(seconds, _LONGEST_LOGIN_SECONDS)
         self.release([host.name for host in hosts if host.name in self._links])
         for host in hosts:
             self.log.note(f"connecting to {host.name}")
@@ -181,7 +183,7 @@ class Cluster:
         """Return the next message and its host, or `Timeout` at the deadline."""
         try:
             seconds = None if deadline is None else max(0.0, deadline - time.monotonic())
-            return self._inbox.get(timeout=seconds)
+            return self._inbox.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX))
         except queue.Empty:
             return "", Timeout()
 

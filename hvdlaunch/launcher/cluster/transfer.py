@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -45,9 +46,12 @@ def upload(cluster: Cluster, folders: Mapping[str, str], files: Iterable[Upload]
         flush()
 
 
-def download(cluster: Cluster, host: str, path: str, start: int = 0) -> Iterator[bytes]:
+def download(
+    cluster: Cluster, host: str, path: str, start: int = 0, size: int = sys.maxsize
+) -> Iterator[bytes]:
+    """Yield the file from `start` on, up to `size` if it has grown beyond that."""
     while True:
-        question = ReadFile(path, start, _PIECE_BYTES)
+        question = ReadFile(path, start, min(_PIECE_BYTES, size - start))
         piece = base64.b64decode(cluster.ask({host: question})[host])
         yield piece
         start += len(piece)

@@ -6,46 +6,44 @@ Files, and not a socket, because a Slurm job is watched from a login node that s
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
 import threading
 import time
+from typing import Any
 
 from hvdlaunch.launcher.attempt.attempt import Attempt
 from hvdlaunch.launcher.attempt.monitor import describe_progress
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
-from hvdlaunch.launcher.runs.paths import Request, RunPaths
-from hvdlaunch.launcher.runs.writer import save_json
+from hvdlaunch.launcher.runs import stored
+from hvdlaunch.launcher.runs.writer import LIVE_SECONDS, RunDirectory
 from hvdlaunch.shared.protocol.orders import DumpStacks
 
 STOP_CAUSE = "`hvdlaunch stop`"
-LIVE_SECONDS = 2.0
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
 
 
 class Control:
-    def __init__(self, paths: RunPaths, cluster: Cluster, console: Console) -> None:
-        self._paths, self._cluster, self._console = paths, cluster, console
+    """The run must be claimed."""
+
+    def __init__(self, run: RunDirectory, cluster: Cluster, console: Console) -> None:
+        self._run, self._cluster, self._console = run, cluster, console
         self._attempt: Attempt | None = None
+        self.phase = "starting"
+        """What the launcher does while there is no attempt."""
+        self.passes_stops = True
+        self._dump_requests = self._read_dump_requests()
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
     def __enter__(self) -> Control:
+        self._pass_stop()
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._over.set()
-        if self._thread.is_alive():
-            self._thread.join(2)
+        self._thread.join(2)
         self._console.show_status("")
-
-    def open(self) -> None:
-        shutil.rmtree(self._paths.control, ignore_errors=True)  # with any stale request
-        with contextlib.suppress(OSError):
-            os.mkdir(self._paths.control, 0o700)
-        self._publish()
-        self._thread.start()
 
     def follow(self, attempt: Attempt | None) -> None:
         self._attempt = attempt
@@ -53,34 +51,31 @@ class Control:
             attempt.on_stacks = self._publish_stacks
 
     def _publish_stacks(self, text: str) -> None:
-        save_json(self._paths.stacks, {"time": time.time(), "text": text})
+        data = stored.encode({"time": time.time(), "text": text})
+        with contextlib.suppress(OSError):
+            self._run.hold.save(lambda paths: paths.stacks, data)
+
+    def _read_dump_requests(self) -> list[dict[str, Any] | None]:
+        return [stored.read_json(paths.request("dump"), {}) for paths in self._run.hold.places]
+
+    def _pass_stop(self) -> None:
+        if self.passes_stops and self._run.is_asked_to_stop:
+            self.passes_stops = False
+            self._cluster.request_drain(STOP_CAUSE)
 
     def _serve(self) -> None:
-        published = time.monotonic()
+        published, last_phase = time.monotonic(), self.phase
         while not self._over.wait(_POLL_SECONDS):
-            if self._take("stop"):
-                self._cluster.request_drain(STOP_CAUSE)
-            if self._take("dump"):
-                self._cluster.post(DumpStacks())
-            if time.monotonic() - published >= LIVE_SECONDS:
-                published = time.monotonic()
-                self._publish()
-
-    def _take(self, request: Request) -> bool:
-        try:
-            os.remove(self._paths.request(request))
-        except OSError:
-            return False
-        return True
-
-    def _publish(self) -> None:
-        attempt = self._attempt
-        phase, progress = (attempt.phase, attempt.progress) if attempt else ("starting", {})
-        self._console.show_status(describe_progress(phase, progress))
-        live = {
-            "time": time.time(),
-            "machine": os.uname().nodename,
-            "phase": phase,
-            "progress": progress,
-        }
-        save_json(self._paths.live, live)
+            self._pass_stop()
+            attempt, earlier = self._attempt, self._dump_requests
+            self._dump_requests = self._read_dump_requests()
+            if any(each and each not in earlier for each in self._dump_requests):
+                if attempt:
+                    self._cluster.post(DumpStacks())
+                else:
+                    self._publish_stacks("no rank is running")
+            phase, progress = (attempt.phase, attempt.progress) if attempt else (self.phase, {})
+            if phase != last_phase or time.monotonic() - published >= LIVE_SECONDS:
+                published, last_phase = time.monotonic(), phase
+                self._console.show_status(describe_progress(phase, progress))
+                self._run.publish(phase, progress)

@@ -34,7 +34,7 @@ def detach() -> Callable[[Console, str], None]:
         nowhere = log = os.open(os.devnull, os.O_RDWR)
         with contextlib.suppress(OSError):
             log = os.open(
-                RunPaths(folder).launcher_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
+                RunPaths.on_disk(folder).launcher_log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
             )
         for target, fd in enumerate((nowhere, nowhere, log)):
             os.dup2(fd, target)

@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +19,19 @@ import yaml
 
 import hvdlaunch
 from hvdlaunch.errors import HostError, LaunchError, UsageError
+from hvdlaunch.launcher.attempt.events import Outcome
 from hvdlaunch.launcher.cluster import transfer
-from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted
 from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.job import start
+from hvdlaunch.launcher.job.control import Control
 from hvdlaunch.launcher.job.detach import detach
 from hvdlaunch.launcher.job.train import train
 from hvdlaunch.launcher.plan.build import check_spec
 from hvdlaunch.launcher.plan.environment import forwarded
-from hvdlaunch.launcher.prepare.sync import project_files, sync
-from hvdlaunch.launcher.runs.writer import RunDirectory, register, save_json
+from hvdlaunch.launcher.prepare.project import project_files
+from hvdlaunch.launcher.prepare.sync import sync
+from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.launcher.spec.presets import Preset
 from hvdlaunch.launcher.transport.bootstrap import workdir_of
@@ -42,7 +47,16 @@ main()"""
 
 def start_on_head(spec: JobSpec, console: Console) -> str:
     """Return this machine's folder for the run, which points to the head's."""
-    run = RunDirectory(spec)
+    with start.claimed(spec, console) as run:
+        try:
+            _start(spec, run, console)
+        except Interrupted as stop:
+            run.finish(Outcome("stopped", stop.status, stop.message))
+            raise
+    return run.path
+
+
+def _start(spec: JobSpec, run: RunDirectory, console: Console) -> None:
     check_spec(spec, run.identity)
     head = next((host for host in spec.hosts if host.name == spec.head), None)
     if head is None or any(host.is_local or host.slurm for host in spec.hosts):
@@ -58,7 +72,7 @@ def start_on_head(spec: JobSpec, console: Console) -> str:
         python=head.python,
         activate=head.activate,
     )
-    with Cluster() as cluster:
+    with Cluster() as cluster, Control(run, cluster, console) as control:
         files = project_files(spec) if spec.sync else {}
         cluster.connect(spec.hosts if spec.sync else [], spec.connect_timeout)
         if spec.sync:
@@ -67,6 +81,8 @@ def start_on_head(spec: JobSpec, console: Console) -> str:
         folder = _send_launcher(cluster, head.name)
         job = json.dumps(_for_the_head(spec, run.identity.directory))
         question = StartDetachedLauncher(["-I", "-S", "-c", _ENTRY, folder], job)
+        control.passes_stops = False  # From here on, `stop` follows the run to its head.
+        cluster.pause(time.monotonic())
         result = cluster.ask({head.name: question})[head.name]
     if result.status:
         raise (UsageError if result.status == UsageError.status else HostError)(
@@ -74,15 +90,8 @@ def start_on_head(spec: JobSpec, console: Console) -> str:
             f"  It logs in to the other hosts with {head.name}'s own keys and SSH settings."
         )
     console.write(result.output.strip())
-    run.claim()
     remote = os.path.join("~", run.identity.directory.removeprefix("~/"))
-    save_json(
-        run.paths.head_pointer,
-        {"format": 1, "login": dataclasses.asdict(login), "folder": remote},
-    )
-    register(run.path)
-    run.close()
-    return run.path
+    run.move_to_head({"format": 1, "login": dataclasses.asdict(login), "folder": remote})
 
 
 def _send_launcher(cluster: Cluster, name: str) -> str:
@@ -114,6 +123,7 @@ def _for_the_head(spec: JobSpec, run_dir: str) -> dict[str, Any]:
         "run_dir": run_dir,
         "head": None,
         "sync": False,
+        "sync_replace": False,
     }
     return dataclasses.asdict(spec) | changes
 
@@ -134,6 +144,7 @@ def main() -> None:
     try:
         outcome = train(spec, console, lambda folder: release_terminal(console, folder))
         console.say(outcome.report)
+        sys.exit(outcome.status)
     except LaunchError as error:
         console.write(f"error: {error}")
         sys.exit(error.status)

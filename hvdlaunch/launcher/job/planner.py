@@ -12,7 +12,7 @@ from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.launcher.attempt.attempt import Attempt
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
-from hvdlaunch.launcher.job import restarts, sizes, start
+from hvdlaunch.launcher.job import keeping, restarts, sizes, start
 from hvdlaunch.launcher.job.pool import Pool, slots_in
 from hvdlaunch.launcher.job.restarts import FinishedAttempt
 from hvdlaunch.launcher.plan.describe import summary, table
@@ -46,6 +46,7 @@ class Planner:
         plan = start.plan_job(cluster, spec, self._run.identity, sync_console=self._console)
         if stale := stale_script(plan):
             self._console.warn(stale)
+        keeping.warn_of_unsafe_results(cluster, plan, self._console)
         plan = self._begin(plan)
         if spec.is_elastic:
             leave_a_mark(cluster, plan, self._mark)
@@ -163,7 +164,6 @@ class Planner:
             console.say(f"the run's seed is {plan.seed}; --seed {plan.seed} repeats it")
         if plan.spec.verbose:
             console.write("\n".join(table(plan)))
-        run.claim()
         start.make_run_folders(self._cluster, plan)
         checksums = start.stage(self._cluster, plan, console)
         for name, path in (plan.spec.data | plan.spec.eval_data).items():

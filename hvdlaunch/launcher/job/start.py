@@ -5,24 +5,49 @@ In order they are `plan_job`, `check`, `stage`, and then `Attempt.run`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from hvdlaunch.errors import HostError
 from hvdlaunch.launcher.attempt.orders import preload
 from hvdlaunch.launcher.checks.preflight import enforce, preflight
 from hvdlaunch.launcher.cluster.cluster import Cluster, Problems, folded
 from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.plan.build import check_spec
 from hvdlaunch.launcher.plan.devices import hosts_needed
 from hvdlaunch.launcher.plan.model import LaunchPlan, RunIdentity
 from hvdlaunch.launcher.plan.placeholders import placeholders_in
+from hvdlaunch.launcher.prepare.project import project_files
 from hvdlaunch.launcher.prepare.shards import stage_shards
 from hvdlaunch.launcher.prepare.survey import survey
-from hvdlaunch.launcher.prepare.sync import project_files, sync
+from hvdlaunch.launcher.prepare.sync import sync
 from hvdlaunch.launcher.prepare.trainer import stage_config
+from hvdlaunch.launcher.runs.holding import already_running
+from hvdlaunch.launcher.runs.mirror import reaching
+from hvdlaunch.launcher.runs.reader import Run
+from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.launcher.transport import bundle
 from hvdlaunch.shared.protocol.questions import HasBundle, MakeFolder
+
+
+@contextlib.contextmanager
+def claimed(spec: JobSpec, console: Console, log: DebugLog | None = None) -> Iterator[RunDirectory]:
+    """Hold the run's folder. No lock here shows a launcher on a head, so that one is asked."""
+    run = RunDirectory(spec, log)
+    if Run(run.path).head_pointer:
+        try:
+            with reaching(Run(run.path)) as on_head:
+                if not on_head.is_over:
+                    raise already_running(run.path, " on its head")
+        except HostError as error:
+            console.warn(f"the run may still be live on its head: {error.message}")
+        run = RunDirectory(spec, log)
+    run.warn = console.warn
+    with contextlib.closing(run):
+        run.claim()
+        yield run
 
 
 def plan_job(

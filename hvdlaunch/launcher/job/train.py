@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 import subprocess
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from hvdlaunch.errors import EXIT_DRAINED, LaunchError
+from hvdlaunch.errors import LaunchError
 from hvdlaunch.launcher.attempt.attempt import Attempt
 from hvdlaunch.launcher.attempt.events import RESIZE, Outcome
 from hvdlaunch.launcher.attempt.hints import OUT_OF_MEMORY
@@ -17,16 +16,15 @@ from hvdlaunch.launcher.attempt.output import RankOutput
 from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.debug import DebugLog
-from hvdlaunch.launcher.job import memory, restarts
-from hvdlaunch.launcher.job.control import STOP_CAUSE, Control
+from hvdlaunch.launcher.job import keeping, memory, restarts, start
+from hvdlaunch.launcher.job.control import Control
 from hvdlaunch.launcher.job.epilogue import epilogue
 from hvdlaunch.launcher.job.planner import Planner
+from hvdlaunch.launcher.job.requeue import Requeue, unless_stalled
 from hvdlaunch.launcher.plan.model import LaunchPlan
-from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.launcher.schedulers.slurm import batchjob
 from hvdlaunch.launcher.spec.model import JobSpec
-from hvdlaunch.shared.protocol.reports import Checkpointing
 
 _ON_FINISH_SECONDS = 300
 
@@ -36,21 +34,28 @@ def train(
     console: Console,
     on_start: Callable[[str], None] = lambda folder: None,
     on_end: Callable[[Outcome], None] = lambda outcome: None,
+    requeue: Requeue | None = None,
 ) -> Outcome:
     """Run the job. Raise if no rank could start; otherwise `on_start` gets the run's folder.
 
     `on_end` comes before --on-finish, which may take long.
     """
     log = DebugLog(spec.debug)
-    with log.catching_bugs(), contextlib.closing(RunDirectory(spec, log)) as run:
-        with Cluster(log) as cluster, Control(run.paths, cluster, console) as control:
+    with log.catching_bugs(), start.claimed(spec, console, log) as run:
+        with Cluster(log) as cluster, Control(run, cluster, console) as control:
             job = _Job(spec, run, cluster, control, console)
-            outcome = _unless_stalled(spec, run, job.history, job.run(on_start))
-        report = outcome.report + epilogue(spec, run.path, job.history, outcome)
-        outcome = outcome._replace(report=report, run_dir=os.path.abspath(run.path))
+            outcome = job.run(on_start)
+            if job.history:
+                keeping.keep_results(cluster, run, job.history, console)
+                outcome = unless_stalled(spec, run, job.history, outcome)
+                report = outcome.report + epilogue(spec, run.path, job.history, outcome)
+                outcome = outcome._replace(report=report)
+        outcome = outcome._replace(run_dir=run.whole_path)
+        if requeue:
+            requeue(spec, run, outcome)
         run.finish(outcome)
     on_end(outcome)
-    if spec.on_finish:
+    if spec.on_finish and job.has_started:
         _notify(spec.on_finish, outcome, console)
     return outcome
 
@@ -63,25 +68,29 @@ class _Job:
         self._control, self._console = control, console
         self._planner = Planner(spec, run, cluster, console)
         self.history = self._planner.history
+        self.has_started = False
 
     def run(self, on_start: Callable[[str], None]) -> Outcome:
-        self._prepare()
-        plan = self._planner.first()
-        self._control.open()
-        self._console.say(f"logs are in {self._run.paths.attempt(plan.run.attempt)}")
-        on_start(self._run.path)
         try:
             with self._cluster.log.catching_bugs():
+                self._prepare()
+                plan = self._planner.first()
+                self.has_started = True
+                self._console.say(f"logs are in {self._run.paths.attempt(plan.run.attempt)}")
+                on_start(self._run.path)
                 return self._attempts(plan)
         except Interrupted as stop:
             return Outcome("stopped", stop.status, stop.message, cause=stop.cause)
         except LaunchError as error:
-            return Outcome("failed", error.status, error.message, error.fix, cause="check")
+            outcome = Outcome("failed", error.status, error.message, error.fix, cause="check")
+            if self.has_started:
+                return outcome
+            if self._spec.hosts[0].slurm:  # Nobody may be watching its output.
+                self._run.finish(outcome)
+            raise
 
     def _prepare(self) -> None:
         spec, run, cluster = self._spec, self._run, self._cluster
-        if os.path.isdir(run.path) or spec.debug:
-            run.claim()
         if spec.debug:
             self._console.say(f"the debug log is {run.paths.debug_log}")
         if run.unfinished:
@@ -117,6 +126,7 @@ class _Job:
                 self._console.say(f"restart {number}{limit} in {seconds:g} s")
             elif outcome.cause != RESIZE:
                 return outcome
+            self._control.phase = "restarting"
             plan = self._planner.next()
 
     def _split_batch(self) -> bool:
@@ -130,10 +140,12 @@ class _Job:
     def _attempt(self, plan: LaunchPlan) -> Outcome:
         paths, saved = self._run.paths, self._run.saves.count
         output = RankOutput(plan, paths, self._console, self._cluster.post)
-        attempt = Attempt(self._cluster, plan, self._console, output, self._run.log)
+        on_event = functools.partial(keeping.on_event, self._cluster, plan, self._run)
+        attempt = Attempt(self._cluster, plan, self._console, output, on_event)
         self._control.follow(attempt)
         with self._planner.watching(plan, attempt):
             outcome = attempt.run()
+        self._control.phase = "ending"
         self._control.follow(None)
         if outcome.rank is not None:
             log = paths.rank_log(plan.run.attempt, outcome.rank)
@@ -144,34 +156,6 @@ class _Job:
             self._run.note_progress()
         self._run.end(outcome)
         return outcome
-
-
-def _unless_stalled(
-    spec: JobSpec, run: RunDirectory, history: Sequence[restarts.FinishedAttempt], outcome: Outcome
-) -> Outcome:
-    """Fail a Slurm job that would be requeued although it gets no further."""
-    node = spec.hosts[0].slurm
-    is_drained = outcome.status == EXIT_DRAINED and outcome.cause != STOP_CAUSE
-    if not (node and is_drained and outcome.state == "stopped" and run.requeues_without_progress):
-        return outcome
-    saves_by_itself = not (spec.auto or any(each.has(Checkpointing) for each in history))
-    began = min((event.time for each in history for event in each.events), default=time.time())
-    folder = os.path.realpath(run.path)
-    if saves_by_itself and batchjob.has_written_files(
-        node.job, began, lambda path: RunPaths.is_own(os.path.relpath(path, folder))
-    ):
-        run.note_progress()
-    if run.requeues_without_progress < restarts.MAX_WITHOUT_PROGRESS:
-        return outcome
-    what = "written no file" if saves_by_itself else "saved no new checkpoint"
-    return Outcome(
-        "failed",
-        1,
-        f"{outcome.report}\n  Not requeued: the job has made no progress in "
-        f"{run.requeues_without_progress} starts in a row, since it has {what}.",
-        "ask for more time, or have the script save sooner, with --auto or an hl.Checkpoint",
-        cause="check",
-    )
 
 
 def _notify(command: str, outcome: Outcome, console: Console) -> None:

@@ -13,7 +13,7 @@ from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.shared.protocol.questions import (
-    CompareFiles,
+    ExamineFiles,
     ManifestToShard,
     ShardFile,
     ShardSummary,
@@ -134,5 +134,6 @@ def leave_a_mark(cluster: Cluster, plan: LaunchPlan, mark: bytes) -> None:
 
 def sees_the_mark(cluster: Cluster, plan: LaunchPlan, mark: bytes) -> bool:
     """Tell whether the first host shares its disk with the one that has the mark."""
-    first, checksums = plan.hosts[0], {RunPaths().disk_mark: hashlib.sha256(mark).hexdigest()}
-    return not cluster.ask({first.name: CompareFiles(first.run_dir, checksums)})[first.name]
+    name, path = plan.hosts[0].name, RunPaths(plan.hosts[0].run_dir).disk_mark
+    found = cluster.ask({name: ExamineFiles([path])})[name][path]
+    return found.checksum == hashlib.sha256(mark).hexdigest()

@@ -1,165 +1,187 @@
-"""`--sync`: send the launcher's directory to the hosts that lack it. Nothing is ever lost."""
+"""`--sync`: make each host's tree the same as the one here. Nothing is ever lost."""
 
 from __future__ import annotations
 
-import json
+import contextlib
+import functools
+import hashlib
 import os
+import shlex
+import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from hvdlaunch.errors import UsageError
+from hvdlaunch.errors import HostError, LaunchError
 from hvdlaunch.launcher.cluster import transfer
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.masking import masked
 from hvdlaunch.launcher.plan.commands import script_of
 from hvdlaunch.launcher.plan.model import LaunchPlan
+from hvdlaunch.launcher.prepare.project import NEVER, Project, skipped_inputs
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.launcher.transport.bootstrap import workdir_of
+from hvdlaunch.shared import owned
 from hvdlaunch.shared.checksums import checksum
-from hvdlaunch.shared.protocol.questions import ReconcileFiles, SyncChanges
-from hvdlaunch.shared.text import count
+from hvdlaunch.shared.protocol.questions import ChangeTree, CompareTree, TreeChanges
+from hvdlaunch.shared.text import count, some
+from hvdlaunch.shared.trees import FOLDER, RECORD, Entry, record_of
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-
-MAX_FILES = 50_000
-_NEVER = (".git", ".hvdlaunch", "__pycache__")
-_RECORD = ".hvdlaunch/synced.json"
-Rules = list[tuple[Path, "GitIgnoreSpec"]]
-
-
-def project_files(spec: JobSpec) -> dict[str, int]:
-    """Return the size of each file to be sent, by its path."""
-    root = Path.cwd()
-    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
-    rules = [
-        rule
-        for folder in reversed(root.parents)
-        if folder.is_relative_to(top)
-        for rule in _rules_in(folder)
-    ]
-    files: dict[str, int] = {}
-    total = 0
-    for path in _walk(root, rules):
-        total += files.setdefault(str(path.relative_to(root)), path.stat().st_size)
-        if total > spec.sync_limit * 1e6 or len(files) > MAX_FILES:
-            sizes: Counter[str] = Counter()
-            for name, size in files.items():
-                sizes[name.partition("/")[0]] += size
-            largest = ", ".join(
-                f"{name} ({size / 1e6:.0f} MB)" for name, size in sizes.most_common(3)
-            )
-            raise UsageError(
-                f"--sync sends at most {spec.sync_limit:g} MB in {MAX_FILES:,} files, and this "
-                f"directory has more, above all in {largest}",
-                "list data and results in .gitignore, or raise --sync-limit",
-            )
-    return files
-
-
-def _rules_in(folder: Path) -> Rules:
-    from pathspec import GitIgnoreSpec
-
-    path = folder / ".gitignore"
-    lines = path.read_text("utf-8-sig", "replace").splitlines() if path.is_file() else []
-    return [(folder, GitIgnoreSpec.from_lines(lines))] if lines else []
-
-
-def _walk(folder: Path, rules: Rules) -> Iterator[Path]:
-    rules = rules + _rules_in(folder)
-    for path in sorted(folder.iterdir()):
-        slash = "/" if path.is_dir() else ""
-        ignored = (
-            own.check_file(f"{path.relative_to(base)}{slash}").include
-            for base, own in reversed(rules)
-        )
-        if path.name in _NEVER or next((each for each in ignored if each is not None), False):
-            continue
-        if not os.access(path, os.R_OK):
-            continue
-        if path.is_file():
-            yield path
-        elif slash and not path.is_symlink() and not (path / "pyvenv.cfg").exists():
-            yield from _walk(path, rules)
-
-
-def skipped_inputs(spec: JobSpec, files: dict[str, int]) -> list[str]:
-    """Return the local files that the command or the data options name, but --sync skips."""
-    arguments = [argument.rpartition("=")[2] for argument in spec.command]
-    named = [
-        *spec.data.values(),
-        *spec.eval_data.values(),
-        *(part for argument in arguments for part in argument.split(",")),
-    ]
-    skipped = []
-    for name in dict.fromkeys(named):
-        if name and not os.path.isabs(name) and os.path.exists(name):
-            path = os.path.normpath(name)
-            if path != "." and not any(
-                each == path or each.startswith(path + "/") for each in files
-            ):
-                skipped.append(name)
-    return skipped
+Changes = Mapping[str, TreeChanges]
 
 
 def sync(
-    cluster: Cluster,
-    spec: JobSpec,
-    hosts: Sequence[HostSpec],
-    files: dict[str, int],
-    console: Console,
+    cluster: Cluster, spec: JobSpec, hosts: Sequence[HostSpec], files: Project, console: Console
 ) -> None:
-    if skipped := skipped_inputs(spec, files):
+    entries, folders = dict(_entries(files)), {host.name: workdir_of(host) for host in hosts}
+    with _marked() as mark:
+        questions = {
+            name: CompareTree(folder, entries, mark, spec.sync_replace)
+            for name, folder in folders.items()
+        }
+        changes = {name: each for name, each in cluster.ask(questions).items() if each}
+    if conflicts := list(_alike(changes, lambda each: each.conflicts)):
+        raise _refusal(conflicts, hosts)
+    if changes and (skipped := skipped_inputs(spec, files)):
         console.warn(
             f"--sync skips {', '.join(skipped)} (ignored, a link, or outside this directory)\n"
             "  fix: make sure that the hosts have their own copies"
         )
-    digests = {path: checksum(path) for path in files}
-    folders = {host.name: workdir_of(host) for host in hosts}
-    aside = f".hvdlaunch/replaced/{time.strftime('%Y%m%d-%H%M%S')}"
-    answers = cluster.ask(
-        {name: ReconcileFiles(folder, digests, _RECORD, aside) for name, folder in folders.items()}
+    aside = f".hvdlaunch/replaced/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    for paths, names in _alike(changes, lambda each: list(each.kept)):
+        console.say(f"{fold(names)}: keeping {some(paths)}, which a run has written there")
+    for paths, names in _alike(changes, lambda each: each.move):
+        console.say(f"{fold(names)}: replacing {some(paths)}; what was there is now in {aside}")
+    for paths, names in _alike(changes, lambda each: _deleted(each.left)):
+        console.say(f"{fold(names)}: moving {some(paths)}, deleted here, to {aside}")
+    cluster.ask(
+        {name: _order(folders[name], each, entries, aside) for name, each in changes.items()}
     )
-    record = json.dumps({"format": 1, "files": digests}).encode()
+    _send(cluster, changes, folders, entries, files, console)
+    for name, each in changes.items():
+        if each.send or not each.is_recorded:
+            # What is now ignored stays in the record, until it is deleted here too.
+            ignored = {
+                path: Entry(*was) for path, was in each.gone.items() if os.path.lexists(path)
+            }
+            record = functools.partial(record_of, ignored | entries, each.kept)
+            transfer.upload(
+                cluster, {name: folders[name]}, [transfer.Upload(RECORD, 0o600, record)]
+            )
 
-    def alike(
-        paths_of: Callable[[SyncChanges], Sequence[str]],
-    ) -> Iterable[tuple[tuple[str, ...], list[str]]]:
-        hosts_by_paths: dict[tuple[str, ...], list[str]] = {}
-        for name, answer in answers.items():
-            if paths_of(answer):
-                hosts_by_paths.setdefault(tuple(paths_of(answer)), []).append(name)
-        return hosts_by_paths.items()
 
-    for paths, names in alike(lambda changes: changes.kept):
-        console.say(f"{fold(names)}: keeping {_some(paths)}, changed there and not here")
-    for paths, names in alike(lambda changes: changes.set_aside):
-        console.say(f"{fold(names)}: replacing {_some(paths)}; what was there is now in {aside}")
-    for paths, names in alike(lambda changes: changes.send):
-        size = sum(files[path] for path in paths)
+def _entries(files: Project) -> Iterator[tuple[str, Entry]]:
+    for path, size in files.items():
+        with contextlib.suppress(FileNotFoundError):
+            if size is None:
+                yield path, FOLDER
+            elif digest := checksum(path):
+                yield path, Entry(digest, os.stat(path).st_mode & 0o777)
+
+
+@contextlib.contextmanager
+def _marked() -> Iterator[str]:
+    """Leave a mark for a moment, by which a host can tell that it sees this very folder."""
+    mark, is_new = f".hvdlaunch/sync-{os.urandom(8).hex()}", not os.path.exists(".hvdlaunch")
+    with contextlib.suppress(OSError):
+        os.makedirs(".hvdlaunch", exist_ok=True)
+        Path(mark).touch()
+    try:
+        yield mark
+    finally:
+        with contextlib.suppress(OSError):
+            owned.remove_file(mark, r"\.hvdlaunch/sync-\w+")
+        if is_new:
+            owned.remove_if_empty(".hvdlaunch")
+
+
+def _alike(
+    changes: Changes, paths_of: Callable[[TreeChanges], Sequence[str]]
+) -> Iterable[tuple[tuple[str, ...], list[str]]]:
+    hosts_by_paths: dict[tuple[str, ...], list[str]] = {}
+    for name, each in changes.items():
+        if paths := tuple(paths_of(each)):
+            hosts_by_paths.setdefault(paths, []).append(name)
+    return hosts_by_paths.items()
+
+
+def _deleted(paths: Iterable[str]) -> list[str]:
+    return [path for path in paths if not os.path.lexists(path)]
+
+
+def _order(folder: str, changes: TreeChanges, entries: dict[str, Entry], aside: str) -> ChangeTree:
+    moved = tuple(path + "/" for path in changes.move)
+    left = [path for path in _deleted(changes.left) if not path.startswith(moved)]
+    return ChangeTree(
+        folder,
+        aside,
+        move=[*changes.move, *left],
+        prune=_deleted(path for path, was in changes.gone.items() if Entry(*was) == FOLDER),
+        make=[path for path in changes.send if entries[path] == FOLDER],
+        modes={path: entries[path].mode or 0 for path in changes.chmod},
+    )
+
+
+def _send(
+    cluster: Cluster,
+    changes: Changes,
+    folders: Mapping[str, str],
+    entries: dict[str, Entry],
+    files: Project,
+    console: Console,
+) -> None:
+    def read(path: str) -> bytes:
+        """The record must hold what was sent, although the file may have changed meanwhile."""
+        try:
+            content = Path(path).read_bytes()
+        except OSError as error:
+            raise HostError(f"cannot send {path}: {error.strerror}", "try again") from None
+        entries[path] = entries[path]._replace(content=hashlib.sha256(content).hexdigest())
+        return content
+
+    groups = _alike(changes, lambda each: [path for path in each.send if entries[path] != FOLDER])
+    for paths, names in groups:
+        size = sum(files[path] or 0 for path in paths)
         console.say(f"sending {count(len(paths), 'file')} ({size / 1e6:.1f} MB) to {fold(names)}")
-        uploads = [
-            transfer.Upload(path, os.stat(path).st_mode & 0o777, Path(path).read_bytes)
+        uploads = (
+            transfer.Upload(path, entries[path].mode or 0, functools.partial(read, path))
             for path in paths
-        ]
-        uploads.append(transfer.Upload(_RECORD, 0o600, lambda: record))
+        )
         transfer.upload(cluster, {name: folders[name] for name in names}, uploads)
-    tops = {path.partition("/")[0] for path in files}
     unsent = [
         entry.name + "/"
         for entry in sorted(Path.cwd().iterdir())
-        if entry.is_dir() and entry.name not in (*tops, *_NEVER) and entry.name[0] != "."
+        if entry.is_dir() and entry.name not in (*files, *NEVER) and entry.name[0] != "."
+        if not os.path.exists("run.json")
     ]
-    if unsent and alike(lambda changes: changes.send):
-        console.say(f"not sending {_some(unsent)}: ignored by git, a link or an environment")
+    if unsent and groups:
+        console.say(f"not sending {some(unsent)}: ignored by git, a link or an environment")
 
 
-def _some(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:5]) + f" and {len(paths) - 5:,} more" * (len(paths) > 5)
+def _refusal(
+    conflicts: Sequence[tuple[Sequence[str], list[str]]], hosts: Sequence[HostSpec]
+) -> LaunchError:
+    message = "\n  ".join(
+        f"{fold(names)}: {some(paths)} changed there and not here" for paths, names in conflicts
+    )
+    again, argv = "add --sync-replace", sys.argv[1:]
+    if argv[:1] == ["train"] and masked(argv) == argv:
+        again = f"run `{shlex.join(['hvdlaunch', 'train', '--sync-replace', *argv[1:]])}`"
+    (path, *_), (name, *_) = conflicts[0]
+    host = next(host for host in hosts if host.name == name)
+    options = [
+        *(["-P", str(host.port)] if host.port else []),
+        *(["-i", host.key] if host.key else []),
+    ]
+    source = f"{host.user + '@' if host.user else ''}{name}:{workdir_of(host)}/{path}"
+    copy = shlex.join(["scp", "-rp", *options, source, os.path.join(".", os.path.dirname(path))])
+    return HostError(
+        f"{message}, so --sync cannot both keep that and run what is here",
+        f"{again}, which moves the host's version to .hvdlaunch/replaced there. "
+        f"To keep that version, bring it here first, as with `{copy}`",
+    )
 
 
 def stale_script(plan: LaunchPlan) -> str | None:
@@ -176,5 +198,6 @@ def stale_script(plan: LaunchPlan) -> str | None:
     if not stale:
         return None
     return (
-        f"{script} on {fold(stale)} differs from the one here\n  fix: add --sync to send this one"
+        f"{script} on {fold(stale)} differs from the one here\n  fix: add --sync to send this "
+        "one, or --sync-replace if it was edited there"
     )

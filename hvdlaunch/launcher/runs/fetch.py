@@ -1,111 +1,184 @@
-"""Copy a run's folder and checkpoints to this machine, from each host that has its own."""
+"""Copy a run's results to this machine, from each host that has its own. Each is verified first."""
 
 from __future__ import annotations
 
-import json
+import hashlib
 import os
 from collections.abc import Callable
 from pathlib import PurePosixPath
 from typing import Any
 
-from hvdlaunch.errors import UsageError
+from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.launcher.cluster import transfer
 from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.runs import results
 from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.runs.reader import Run
-from hvdlaunch.launcher.spec.model import HostSpec
+from hvdlaunch.shared import owned
+from hvdlaunch.shared.checkpoint_names import name_of
 from hvdlaunch.shared.checksums import checksum
-from hvdlaunch.shared.protocol.questions import ListFiles
+from hvdlaunch.shared.protocol.questions import ExamineFiles, FileFacts, ListFiles
 from hvdlaunch.shared.text import count
+from hvdlaunch.shared.trees import place_under
 
-_LOGIN_SECONDS = 12
+LOGIN_SECONDS = 12
+_ROUNDS = 3
+_CHANGED = "it kept changing while it was copied"
 
 
 def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
-    """Copy the files to `hosts/HOST` in the run's folder. Return whether every host was reached."""
-    record = run.record
-    logins = {host["name"]: host for host in record.get("spec", {}).get("hosts", [])}
-    plans = [run.plan(attempt) for attempt in range(len(record["attempts"]))]
-    places = {host["name"]: host for plan in plans for host in plan["hosts"]}
-    if record.get("slurm"):
-        say("a Slurm job's nodes cannot be reached from outside it; look on their shared disk")
+    """Copy the files to `hosts/HOST` in the run's folder. Return whether nothing was left out."""
+    if run.record.get("slurm"):
+        say(f"a Slurm job's nodes cannot be reached from outside it; look in {run.folder}")
         return True
-    hosts = [
-        HostSpec(
-            name,
-            python=place["python"],
-            **{key: logins.get(name, {}).get(key) for key in ("user", "port", "key", "wrapper")},
-        )
-        for name, place in places.items()
-    ]
-    asked, missing, paths = paths, set(paths), [*paths, *_saved_by(run)]
-    seen: set[tuple[str, str | None]] = set()
+    hosts = run.hosts()
     with Cluster() as cluster:
-        absent = cluster.try_to_connect(hosts, _LOGIN_SECONDS)
-        for name, place in places.items():
-            if name in absent:
-                say(f"{name} is left out: {absent[name][0]}")
-                continue
-            question = ListFiles(place["workdir"], [place["run_dir"], *paths])
-            fetched = 0
-            for path, digest in cluster.ask({name: question})[name].items():
-                missing -= {each for each in missing if _lies_in(path, each, place["workdir"])}
-                relative = _place_of(path, place)
-                if relative is None:
-                    continue
-                target = os.path.join(run.paths.fetched_from(name), relative)
-                # What a shared disk shows here already, or another host has given, is not copied.
-                if (relative, digest) not in seen and digest not in map(checksum, (path, target)):
-                    is_asked = any(_lies_in(path, each, place["workdir"]) for each in asked)
-                    if _is_final(run, target) and not is_asked:
-                        say(f"{name}: {path} has changed since the run ended, so {target} is kept")
-                        continue
-                    os.makedirs(os.path.dirname(target), exist_ok=True)
-                    with open(target + ".partial", "wb") as file:
-                        file.writelines(transfer.download(cluster, name, path))
-                    os.replace(target + ".partial", target)
-                    fetched += 1
-                seen.add((relative, digest))
-            where = f" to {run.paths.fetched_from(name)}" if fetched else ""
-            say(f"{name}: fetched {count(fetched, 'file')}{where}")
-    if missing and not absent:
-        raise UsageError(f"no host has a file at {', '.join(sorted(missing))}", "check --path")
-    if not (seen or os.path.exists(run.paths.fetched_from(""))):
+        absent = cluster.try_to_connect([login for login, _ in hosts], LOGIN_SECONDS)
+        fetching = _Fetch(run, cluster, paths, say)
+        for login, place in hosts:
+            if login.name in absent:
+                say(f"{login.name} is left out: {absent[login.name][0]}")
+            else:
+                fetching.from_host(place)
+    if fetching.missing and not absent:
+        missing = ", ".join(sorted(fetching.missing))
+        raise UsageError(f"no host has a file at {missing}", "check --path")
+    if os.path.isdir(kept := run.paths.kept(run.record["id"])):
+        say(f"the run's copies of what it wrote are in {kept}")
+    elif not (fetching.seen or os.path.exists(run.paths.fetched)):
         say("the run saved nothing that hvdlaunch knows of; name the results with --path")
-    return not absent
+    return not absent and fetching.is_complete
 
 
-def _is_final(run: Run, copy: str) -> bool:
-    """Tell whether the copy was made after the run's end. A later run may use the same path."""
-    has_ended = run.record["state"] != "running" and os.path.exists(copy)
-    return has_ended and os.path.getmtime(copy) > os.path.getmtime(run.paths.record)
+class _Fetch:
+    def __init__(
+        self, run: Run, cluster: Cluster, asked: list[str], say: Callable[[str], None]
+    ) -> None:
+        self._run, self._cluster, self._asked, self._say = run, cluster, asked, say
+        self._record = run.record
+        self._is_live = run.may_be_live
+        self._results = None if self._is_live else results.read(run.paths, self._record["id"])
+        self.missing, self.is_complete = set(asked), True
+        self.seen: set[tuple[str, str | None]] = set()
+
+    def from_host(self, host: dict[str, Any]) -> None:
+        """A live run removes and rewrites files, so look again for as long as that happens."""
+        name, done, fetched = host["name"], set[str](), 0
+        for _ in range(_ROUNDS):
+            sources, problems = self._sources(host)
+            sources = {place: path for place, path in sources.items() if place not in done}
+            found = self._cluster.ask({name: ExamineFiles(list(sources.values()))})[name]
+            for place, path in sources.items():
+                target = os.path.join(self._run.paths.fetched_from(name), place)
+                facts, is_new = found[path], False
+                # What a shared disk shows here already, or another host has given, is not copied.
+                is_here = facts.checksum and (
+                    (place, facts.checksum) in self.seen
+                    or facts.checksum in (checksum(path, facts.size), checksum(target))
+                )
+                if not is_here:
+                    if why := self._why_not(host, path, facts, target):
+                        problems[path] = why
+                        continue
+                    is_new = self._download(name, path, facts, target)
+                if is_here or is_new:
+                    done.add(place)
+                    self.seen.add((place, facts.checksum))
+                else:
+                    problems[path] = _CHANGED
+                if is_new and facts.is_open:
+                    self._say(f"{name}: {path} is still being written, so {target} may be a part")
+                fetched += is_new
+            if _CHANGED not in problems.values():
+                break
+        for path, why in problems.items():
+            self._say(f"{name}: {path} is left out: {why}")
+        self.is_complete &= not problems
+        where = f" to {self._run.paths.fetched_from(name)}" if fetched else ""
+        self._say(f"{name}: fetched {count(fetched, 'file')}{where}")
+
+    def _sources(self, host: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
+        """Return the host's path for each place here, and the paths that cannot be had."""
+        name, workdir, run_id = host["name"], host["workdir"], self._record["id"]
+        kept = RunPaths(host["run_dir"]).kept(run_id, name)
+        question = ListFiles(workdir, [host["run_dir"], *self._asked, *self._saved()])
+        recorded = {path for own in (self._results or {}).values() for path in own}
+        sources, copies, problems = {}, {}, {}
+        for path, problem in self._cluster.ask({name: question})[name].items():
+            self.missing -= {each for each in self.missing if _lies_in(path, each, workdir)}
+            checkpoint, is_inside = name_of(path), _lies_in(path, host["run_dir"], workdir)
+            place = place_under(path, host["run_dir"] if is_inside else workdir)
+            if _lies_in(path, kept, workdir) and not owned.is_partial(path):
+                copies[place_under(path, kept)] = path
+            elif (is_inside and self._run.paths.is_own(place)) or path in recorded:
+                continue
+            elif problem:
+                problems[path] = problem
+            elif not checkpoint or checkpoint.run == run_id or self._is_asked(path, workdir):
+                sources[place] = path
+        for path, result in (self._results or {}).get(name, {}).items():
+            self.missing -= {each for each in self.missing if _lies_in(path, each, workdir)}
+            if not (result.is_kept and place_under(path, workdir) in copies):
+                copies[place_under(path, workdir)] = path
+        return (copies | sources if self._is_live else sources | copies), problems
+
+    def _saved(self) -> set[str]:
+        """Return the folders of its checkpoints, and the models that no record lists yet."""
+        paths = set()
+        for attempt in range(len(self._record["attempts"])):
+            for event in self._run.events(attempt):
+                path = event["detail"].get("path")
+                if event["kind"] == "checkpointed" and isinstance(path, str):
+                    paths.add(os.path.dirname(path))
+                elif event["kind"] == "saved" and isinstance(path, str) and self._results is None:
+                    paths.add(path)
+        return paths
+
+    def _is_asked(self, path: str, workdir: str) -> bool:
+        return any(_lies_in(path, each, workdir) for each in self._asked)
+
+    def _why_not(
+        self, host: dict[str, Any], path: str, facts: FileFacts, target: str
+    ) -> str | None:
+        has_copy = os.path.exists(target)
+        result = (self._results or {}).get(host["name"], {}).get(path)
+        if result and result.stamp != facts.stamp:
+            return "it has changed since the run ended" + f", so {target} is kept" * has_copy
+        if facts.problem:
+            return _CHANGED if facts.is_gone else facts.problem
+        is_own = _lies_in(path, host["run_dir"], host["workdir"])
+        if has_copy and not (self._is_live or is_own or result):
+            is_final = os.path.getmtime(target) > os.path.getmtime(self._run.paths.record)
+            if is_final and not self._is_asked(path, host["workdir"]):
+                return f"it has changed since the run ended, so {target} is kept"
+        return None
+
+    def _download(self, host: str, path: str, facts: FileFacts, target: str) -> bool:
+        """A file that is open for writing replaces a copy only if it has just grown, as logs do."""
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        partial, digest = owned.partial_name(target), hashlib.sha256()
+        try:
+            with open(partial, "xb") as file:
+                for piece in transfer.download(self._cluster, host, path, size=facts.size):
+                    digest.update(piece)
+                    file.write(piece)
+            old = checksum(target) if facts.is_open else None
+            if old and old != checksum(partial, os.path.getsize(target)):
+                return False
+            if digest.hexdigest() == facts.checksum:
+                owned.put_in_place(partial, target)
+                return True
+        except HostError:
+            if not self._cluster.has(host):
+                raise
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, target) from None
+        finally:
+            owned.discard(partial)
+        return False
 
 
 def _lies_in(path: str, asked: str, workdir: str) -> bool:
     if asked.startswith("~"):  # Only the host knows where that is.
         return asked[1:].rstrip("/") in path
     return PurePosixPath(path).is_relative_to(os.path.normpath(os.path.join(workdir, asked)))
-
-
-def _place_of(path: str, host: dict[str, Any]) -> str | None:
-    """Return where a host's file goes below its folder here, or None if it is hvdlaunch's own."""
-    file = PurePosixPath(os.path.normpath("/" + path.lstrip("/")))
-    if file.is_relative_to(host["run_dir"]):
-        inside = file.relative_to(host["run_dir"])
-        return None if RunPaths.is_own(str(inside)) else str(inside)
-    return str(file.relative_to(host["workdir"] if file.is_relative_to(host["workdir"]) else "/"))
-
-
-def _saved_by(run: Run) -> set[str]:
-    """Return the folders of its checkpoints, and the models that its script saved."""
-    paths = set()
-    for attempt in range(len(run.record["attempts"])):
-        log = run.paths.events(attempt)
-        if os.path.exists(log):
-            with open(log, encoding="utf-8") as file:
-                for event in (json.loads(line) for line in file if line.endswith("\n")):
-                    if event["kind"] == "checkpointed":
-                        paths.add(os.path.dirname(event["detail"]["path"]))
-                    elif event["kind"] == "saved":
-                        paths.add(event["detail"]["path"])
-    return paths

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hvdlaunch.launcher.runs.paths import RunPaths
+from hvdlaunch.launcher.runs.stored import read_lines
 from hvdlaunch.shared.checkpoint_names import name_of
 
 _FOLDERS = 20
@@ -36,10 +35,9 @@ class Saves:
 
     def read(self, paths: RunPaths, attempts: Sequence[Mapping[str, Any]]) -> None:
         for number, attempt in enumerate(attempts):
-            with contextlib.suppress(OSError), open(paths.events(number), "rb") as file:
-                for line in (line for line in file if line.startswith(b'{"kind": "checkpointed"')):
-                    with contextlib.suppress(ValueError):  # A full disk may have cut it short.
-                        self.add(json.loads(line)["detail"]["path"])
+            for event in read_lines(paths.events(number), {"kind": str, "detail": {"path": str}}):
+                if event["kind"] == "checkpointed":
+                    self.add(event["detail"]["path"])
             if attempt.get("state") == "succeeded" and self._last:
                 self._last, self._places, self.has_finished = {}, set(), True
 
@@ -53,7 +51,7 @@ class Saves:
 
 def between_failures(attempts: Sequence[Mapping[str, Any]]) -> float | None:
     recent = [each for each in attempts[-_RECENT_ATTEMPTS:] if "ended" in each]
-    failures = sum(each["state"] == "failed" for each in recent)
+    failures = sum(each.get("state") == "failed" for each in recent)
     if not failures:
         return None
     seconds: float = sum(each["ended"] - each["started"] for each in recent)

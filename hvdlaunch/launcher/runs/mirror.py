@@ -3,66 +3,75 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from hvdlaunch.launcher.cluster import transfer
 from hvdlaunch.launcher.cluster.cluster import Cluster
-from hvdlaunch.launcher.runs.paths import Request, RunPaths
-from hvdlaunch.launcher.runs.reader import Run, find_folder
+from hvdlaunch.launcher.runs.finding import candidates
+from hvdlaunch.launcher.runs.paths import RunPaths
+from hvdlaunch.launcher.runs.reader import Run
 from hvdlaunch.launcher.spec.model import HostSpec
-from hvdlaunch.shared.protocol.questions import ListSizes
+from hvdlaunch.shared import owned
+from hvdlaunch.shared.protocol.questions import FindLauncher, ListSizes
 
 _LOGIN_SECONDS = 12
 
 
+def open_run(name: str | None) -> contextlib.AbstractContextManager[Run]:
+    return reaching(candidates(name)[0])
+
+
 @contextlib.contextmanager
-def open_run(name: str | None) -> Iterator[Run]:
-    folder = find_folder(name)
-    if not os.path.exists(RunPaths(folder).head_pointer):
-        yield Run(folder)
+def reaching(run: Run) -> Iterator[Run]:
+    """Yield the run as it is now, which takes a login if it is on a head."""
+    if not (pointer := run.head_pointer):
+        yield run
         return
-    with open(RunPaths(folder).head_pointer, encoding="utf-8") as file:
-        pointer = json.load(file)
     with Cluster() as cluster:
         cluster.connect([HostSpec.from_json(pointer["login"])], _LOGIN_SECONDS)
-        run = _Mirror(folder, cluster, pointer)
-        run.refresh()
-        yield run
+        mirror = _Mirror(run.folder, cluster, pointer)
+        mirror.refresh()
+        yield mirror
 
 
 class _Mirror(Run):
     def __init__(self, folder: str, cluster: Cluster, pointer: dict[str, Any]) -> None:
         super().__init__(folder)
-        self._cluster = cluster
-        self._head, self._remote = pointer["login"]["name"], pointer["folder"]
+        self._places = [self.paths]
+        self._cluster, self._head = cluster, pointer["login"]["name"]
+        apart = RunPaths(pointer["folder"], is_apart=True)
+        self._remote = apart if self._sizes(apart) else RunPaths(pointer["folder"])
+
+    def _sizes(self, remote: RunPaths) -> dict[str, int]:
+        return dict(self._cluster.ask({self._head: ListSizes(remote.own)})[self._head])
 
     def refresh(self, logs: bool = False) -> None:
         """The record is read first, so that the logs are never older than the state."""
-        self._copy(RunPaths().record, replace=True)
-        sizes = self._cluster.ask({self._head: ListSizes(self._remote)})[self._head]
-        for name, size in sizes.items():
-            path = os.path.join(self.folder, name)
-            behind = not os.path.exists(path) or os.path.getsize(path) < size
+        self._replace(self._remote.record, self.paths.record)
+        for name, size in self._sizes(self._remote).items():
+            source, path = f"{self._remote.own}/{name}", os.path.join(self.paths.own, name)
+            start = os.path.getsize(path) if os.path.exists(path) else -1
             if RunPaths.is_replaced(name):
-                self._copy(name, replace=True)
-            elif behind and RunPaths.only_grows(name, logs):
-                self._copy(name, replace=False)
+                self._replace(source, path)
+            elif start < size and RunPaths.only_grows(name, logs):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    start = file.seek(0, os.SEEK_END)  # Several shells may write the same bytes.
+                    file.writelines(transfer.download(self._cluster, self._head, source, start))
 
-    def request(self, what: Request) -> None:
-        empty = transfer.Upload(RunPaths().request(what), 0o600, bytes)
-        transfer.upload(self._cluster, {self._head: self._remote}, [empty])
-
-    def _copy(self, name: str, replace: bool) -> None:
-        """Copy a file in place or through a private temporary file, so several shells can watch."""
-        path = os.path.join(self.folder, name)
+    def _replace(self, source: str, path: str) -> None:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        target = f"{path}.{os.getpid()}" if replace else path
-        with open(os.open(target, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            start = file.seek(0, os.SEEK_END)
-            file.writelines(
-                transfer.download(self._cluster, self._head, f"{self._remote}/{name}", start)
-            )
-        os.replace(target, path)
+        with owned.replacing(path, 0o600) as file:
+            file.writelines(transfer.download(self._cluster, self._head, source))
+
+    def _presence(self, launcher: dict[str, Any]) -> str:
+        question = FindLauncher(self._remote.lock, launcher.get("pid"))
+        found = self._cluster.ask({self._head: question})[self._head]
+        self._replace(self._remote.record, self.paths.record)  # It may just have ended.
+        return found
+
+    def _write(self, files: list[str], data: bytes) -> None:
+        upload = transfer.Upload(os.path.relpath(files[0], self.paths.own), 0o600, lambda: data)
+        transfer.upload(self._cluster, {self._head: self._remote.own}, [upload])

@@ -36,12 +36,18 @@ def slurm_prefix(spec: JobSpec) -> str | None:
     return node and f"slurm-{batchjob.origin(node.job)}-"
 
 
+def name_in_job(spec: JobSpec, job: str) -> str:
+    return f"slurm-{job}-" + _digest([(name, getattr(spec, name)) for name in sorted(spec.given)])
+
+
 def slurm_name(spec: JobSpec) -> str | None:
     """Return a name that differs between the runs of one job script, and not between requeues."""
-    prefix = slurm_prefix(spec)
-    if not prefix:
+    node, prefix = spec.hosts[0].slurm, slurm_prefix(spec)
+    if not (node and prefix):
         return None
-    name = prefix + _digest([(name, getattr(spec, name)) for name in sorted(spec.given)])
+    name = name_in_job(spec, batchjob.origin(node.job))
+    for path in glob.glob(RunPaths(os.path.join(RUNS, prefix + "*")).queued(node.job)):
+        return os.path.relpath(path, RUNS).partition(os.sep)[0]  # The spec may have been edited.
     if batchjob.requeues() and not os.path.exists(os.path.join(RUNS, name)):
         for folder, record in _unfinished(prefix + "*"):
             if record.get("typed", typed()) == typed():

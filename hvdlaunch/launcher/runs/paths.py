@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from typing import Literal
 
+from hvdlaunch.shared import owned
+from hvdlaunch.shared.checkpoint_names import AUTO_FOLDER
+
 RUNS = os.path.join(".hvdlaunch", "runs")
 Request = Literal["stop", "dump"]
 
-_OWN = re.compile(r"shards|control|hosts|lock|run\.json|debug\.log|attempt-\d+")
-_REPLACED = re.compile(r"control/(live|stacks)")
-_APPENDED = re.compile(r"attempt-\d+/(plan\.json|events\.jsonl)")
+_APART = ".hvdlaunch-run"
+_MOVABLE = r"lock|head\.json|(launcher|debug)\.log|results\.json|control|hosts|attempt-\d+"
+_KEPT = r"results-[\w-]+-[0-9a-f]{6}"
+_OWN = rf"run\.json|shards/(hvdlaunch-[\w.]+|\w+/rank-\d+/.+)|({_KEPT}|\{_APART})/.+"
+_OWN_UNLESS_APART = (
+    rf"lock|(head|results)\.json|(launcher|debug)\.log|hosts/[^/]+/.+"
+    rf"|control/(live|stacks|(stop|dump)(-request)?|queued-\d+|\{owned.MARK})"
+    r"|attempt-\d+/(plan\.json|(events|curves)\.jsonl|rank-\d+\.log)"
+)
+_REPLACED = re.compile(r"control/(live|stacks|stop-request)|results\.json")
+_APPENDED = re.compile(r"attempt-\d+/(plan\.json|(events|curves)\.jsonl)")
 _RANK_LOG = re.compile(r"attempt-\d+/rank-\d+\.log")
 
 
@@ -26,28 +38,70 @@ def registry() -> str:
     return os.path.join(state_folder(), "runs")
 
 
+def link_to(folder: str) -> str:
+    return os.path.join(registry(), _digest(os.path.abspath(folder)))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def is_in_runs(folder: str) -> bool:
+    """Tell whether hvdlaunch has chosen the folder, so that nothing else belongs there."""
+    return os.path.dirname(os.path.abspath(folder)).endswith(os.sep + RUNS)
+
+
 class RunPaths:
     """The paths in one run directory, here or on a host. With no `root` they are relative."""
 
-    def __init__(self, root: str = "") -> None:
-        self.root = root
-        self.record = self._join("run.json")
+    def __init__(self, root: str = "", is_apart: bool = False) -> None:
+        """With `is_apart`, the launcher's files are in a subfolder, except for the record."""
+        self.root, self.is_apart = root, is_apart
+        self.own = os.path.join(root, _APART) if is_apart else root
+        self.record = os.path.join(root, "run.json")
         self.lock = self._join("lock")
         self.head_pointer = self._join("head.json")
         """It exists if the launcher is on a head. The rest of the folder is then a copy."""
         self.launcher_log = self._join("launcher.log")
         self.debug_log = self._join("debug.log")
+        self.results = self._join("results.json")
+        self.fetched = self._join("hosts")
         self.control = self._join("control")
         self.live = self._join("control", "live")
         self.stacks = self._join("control", "stacks")
-        self.preset_config = self._join("shards", "preset.yml")
-        self.disk_mark = self._join("shards", "mark")
+        self.shards = os.path.join(root, "shards")
+        self.preset_config = os.path.join(self.shards, "hvdlaunch-preset.yml")
+        self.disk_mark = os.path.join(self.shards, "hvdlaunch-mark")
+        self.auto_checkpoints = os.path.join(root, AUTO_FOLDER)
+
+    @classmethod
+    def on_disk(cls, root: str) -> RunPaths:
+        """Keep apart from the user's files, if one of them has a name that a run needs."""
+        usual, apart = cls(root), cls(root, is_apart=True)
+        if os.path.isdir(apart.own):
+            return apart
+        if not os.access(root, os.R_OK) or not os.path.isdir(root) or is_in_runs(root):
+            return usual
+        if os.path.exists(usual.record) or owned.is_marked(usual.control):
+            return usual
+        return apart if any(re.fullmatch(_MOVABLE, name) for name in os.listdir(root)) else usual
+
+    def spare(self) -> RunPaths:
+        """Return the second place of a live run's state, for when its folder is full or gone."""
+        key = _digest(f"{os.uname().nodename}:{os.path.realpath(self.root)}")
+        return RunPaths(os.path.join(state_folder(), "live", key))
 
     def _join(self, *names: str) -> str:
-        return os.path.join(self.root, *names)
+        return os.path.join(self.own, *names)
 
     def request(self, what: Request) -> str:
+        return os.path.join(self.control, what + "-request")
+
+    def request_to_version_1(self, what: Request) -> str:
         return os.path.join(self.control, what)
+
+    def queued(self, job: str) -> str:
+        return os.path.join(self.control, "queued-" + job)
 
     def attempt(self, number: int) -> str:
         return self._join(f"attempt-{number}")
@@ -58,11 +112,18 @@ class RunPaths:
     def events(self, attempt: int) -> str:
         return os.path.join(self.attempt(attempt), "events.jsonl")
 
+    def curves(self, attempt: int) -> str:
+        return os.path.join(self.attempt(attempt), "curves.jsonl")
+
     def rank_log(self, attempt: int, rank: int) -> str:
         return os.path.join(self.attempt(attempt), f"rank-{rank}.log")
 
+    def kept(self, run_id: str, host: str = "") -> str:
+        """Return the folder in which a host keeps its copy of what the run wrote."""
+        return os.path.join(self.root, f"results-{run_id}", host)
+
     def shard_folder(self, name: str, rank: int) -> str:
-        return self._join("shards", name, f"rank-{rank}")
+        return os.path.join(self.shards, name, f"rank-{rank}")
 
     def shard(self, name: str, rank: int, source: str) -> str:
         """A shard is named as its source is. A pattern keeps all from its first wildcard on."""
@@ -72,12 +133,20 @@ class RunPaths:
         return os.path.join(self.shard_folder(name, rank), tail if tail.strip(".") else "files")
 
     def fetched_from(self, host: str) -> str:
-        return self._join("hosts", host)
+        return os.path.join(self.fetched, host)
 
-    @staticmethod
-    def is_own(relative: str) -> bool:
-        """Tell hvdlaunch's own files from those that the job wrote into the folder."""
-        return bool(_OWN.fullmatch(relative.partition("/")[0]))
+    @property
+    def own_files(self) -> str:
+        return _OWN if self.is_apart else f"{_OWN}|{_OWN_UNLESS_APART}"
+
+    def is_own(self, relative: str) -> bool:
+        """Tell hvdlaunch's own files from those that the job or the user wrote into the folder."""
+        return bool(re.fullmatch(self.own_files, relative) or owned.is_partial(relative))
+
+    def is_own_entry(self, name: str) -> bool:
+        """Tell whether hvdlaunch keeps its files under this name, at the top of the folder."""
+        is_movable = not self.is_apart and re.fullmatch(_MOVABLE, name)
+        return bool(is_movable or re.fullmatch(rf"run\.json|{_KEPT}|{_APART}|{AUTO_FOLDER}", name))
 
     @staticmethod
     def is_replaced(relative: str) -> bool:

@@ -1,70 +1,43 @@
-"""A run's folder on the launcher's machine: its record, its lock, and each attempt's files."""
+"""A run as its launcher writes it: its identity, its state, and each attempt's files."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import errno
-import fcntl
-import hashlib
-import json
 import os
 import time
-from typing import IO, Any
+from collections.abc import Callable
+from typing import Any
 
 from hvdlaunch import __version__
-from hvdlaunch.errors import UsageError
 from hvdlaunch.launcher.attempt.events import Event, Outcome
 from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.masking import masked
 from hvdlaunch.launcher.plan.describe import as_json
 from hvdlaunch.launcher.plan.model import LaunchPlan, RunIdentity
-from hvdlaunch.launcher.runs import history, naming
-from hvdlaunch.launcher.runs.paths import RUNS, RunPaths, registry
-from hvdlaunch.launcher.schedulers.slurm import batchjob
+from hvdlaunch.launcher.runs import history, holding, naming, stored
+from hvdlaunch.launcher.runs.holding import Hold
+from hvdlaunch.launcher.runs.paths import RUNS, RunPaths
+from hvdlaunch.launcher.runs.reader import is_asked_to_stop
+from hvdlaunch.launcher.runs.stored import LIVE_STATES, RUN_FORMAT, read_json, read_record
+from hvdlaunch.launcher.schedulers.slurm import batchjob, queue
 from hvdlaunch.launcher.spec.model import JobSpec
+from hvdlaunch.shared import owned
 from hvdlaunch.shared.protocol.reports import Checkpointed, RateSeen
 
-RUN_FORMAT = 1
+LIVE_SECONDS = 1.0
 _KEPT_RATES = 32
-
-
-def register(folder: str) -> None:
-    """Register the run, so that `status` finds it from any directory."""
-    folder = os.path.abspath(folder)
-    with contextlib.suppress(OSError):
-        os.makedirs(registry(), mode=0o700, exist_ok=True)
-        os.symlink(
-            folder, os.path.join(registry(), hashlib.sha256(os.fsencode(folder)).hexdigest()[:16])
-        )
-
-
-def read_record(folder: str) -> dict[str, Any] | None:
-    path = RunPaths(folder).record
-    try:
-        with open(path, encoding="utf-8") as file:
-            record: dict[str, Any] = json.load(file)
-        if record["format"] > RUN_FORMAT:
-            raise UsageError(f"{path} was written by a newer hvdlaunch", "upgrade hvdlaunch")
-        if isinstance(record["id"], str) and isinstance(record["attempts"], list):
-            return record
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}", "choose another --name") from None
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise UsageError(
-        f"{path} is damaged", "choose another --name, and add --resume to keep the checkpoints"
-    )
+_RESERVE_BYTES = 8192  # so that the run's end can be written on a full disk
+_SHORT_REPORT = 1000
 
 
 class RunDirectory:
-    """Nothing is written until `begin`, so a plan or a failed check leaves no trace."""
+    """Nothing is written until `claim`, and a new run that fails its checks leaves no trace."""
 
     def __init__(self, spec: JobSpec, debug_log: DebugLog | None = None) -> None:
         """`debug_log` moves into the folder as soon as that is claimed."""
-        self._debug_log = debug_log
+        self._debug_log, self._spec = debug_log, spec
+        self.warn: Callable[[str], None] = lambda text: None
         new_id = time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
         # A requeued job runs the same command again, and must find the same folder.
         chain, prefix = naming.slurm_name(spec), naming.slurm_prefix(spec)
@@ -78,14 +51,19 @@ class RunDirectory:
             name, self.unfinished = self.unfinished, None
         self._given = spec.run_dir or os.path.join(RUNS, name or new_id)
         self.path = os.path.expanduser(self._given)
-        self.paths = RunPaths(self.path)
-        self._lock: IO[str] | None = None
-        self._registered = False
-        self._stored = read_record(self.path)
+        self.whole_path = os.path.abspath(self.path)
+        self.paths = RunPaths.on_disk(self.path)
+        self._hold: Hold | None = None
+        self._has_begun = self._has_ended = self._has_warned = False
+        self._stored = read_record(self.paths)
+        self._head_pointer: dict[str, Any] | None = None
         self._record: dict[str, Any] = {"id": new_id, "attempts": [], **(self._stored or {})}
         old_chain = self._record.get("slurm") or ""
         is_same = chain == old_chain or self._record.get("typed") == naming.typed()
         requeued = prefix and old_chain.startswith(prefix) and is_same and batchjob.requeues()
+        # A stop that was stored for a Slurm job holds for its next start too.
+        token = requeued and self._record.get("launcher", {}).get("token")
+        self._token, self._is_requeued = token or os.urandom(8).hex(), bool(requeued)
         if self._record.get("command") != naming.command_of(spec):
             self._record["rates"] = []
         self._size = 0
@@ -101,9 +79,9 @@ class RunDirectory:
         self._seed = None
         if spec.auto and "seed" not in spec.given:
             # A run from before seeds were stored had the seed 0.
-            self._seed = self._record.get("seed", 0 if self._stored else None)
+            self._seed = self._record.get("seed", 0 if self._record["attempts"] else None)
             self._seed = int.from_bytes(os.urandom(3), "big") if self._seed is None else self._seed
-        self._record["name"] = spec.name or os.path.basename(os.path.abspath(self.path))
+        self._record["name"] = spec.name or os.path.basename(self.whole_path)
         self.saves = history.Saves(self._record["id"])
         self.saves.read(self.paths, self._record["attempts"])
         self.saves.has_finished &= not requeued
@@ -112,6 +90,10 @@ class RunDirectory:
         """Those of the manifests that the last attempt read."""
         for attempt in self._record["attempts"][-1:] if is_begun else ():
             self.last_checksums = attempt.get("data", {})
+
+    @property
+    def name(self) -> str:
+        return str(self._record["name"])
 
     @property
     def identity(self) -> RunIdentity:
@@ -139,6 +121,7 @@ class RunDirectory:
 
     def note_progress(self) -> None:
         self._record["progressed_in"] = batchjob.requeues()
+        self._save_record()
 
     def note_split(self, split: int) -> None:
         self._record["split"] = split
@@ -149,40 +132,93 @@ class RunDirectory:
         return len(self._record["attempts"]) - 1
 
     def claim(self) -> None:
-        """Create the folder, and hold it against other launchers until `close`."""
-        if self._lock:
-            return
+        """Hold the folder against other launchers until `close`, and store that the run starts."""
+        spec, started = self._spec, time.time()
+        hold = Hold(self.paths)
         try:
-            os.makedirs(self.path, mode=0o700, exist_ok=True)
-            self._lock = open(self.paths.lock, "w", opener=_privately)  # noqa: SIM115 - held open
+            if read_record(self.paths) != self._stored:
+                raise holding.already_running(self.path)
+            self._check_other_machines()
+        except BaseException:
+            hold.release()
+            raise
+        self._hold = hold
+        self._record["launcher"] = {
+            "host": os.uname().nodename,
+            "pid": os.getpid(),
+            "token": self._token,
+            "started": started,
+            "directory": os.getcwd(),
+            "patience": spec.launcher_timeout + spec.grace,
+            **({"slurm": queue.this_job(node.job)} if (node := spec.hosts[0].slurm) else {}),
+        }
+        self._record.update(state="starting", status=None, report=None)
+        try:
+            if not self.is_asked_to_stop:
+                hold.save(lambda paths: paths.request("stop"), b"{}", 200)
+            hold.save(lambda paths: paths.live, _live("starting", {}), 3000)
+            hold.save(lambda paths: paths.record, self._encoded(), _RESERVE_BYTES)
         except OSError as error:
-            raise UsageError(
-                f"cannot use {self.path} as the run's folder: {error.strerror}",
-                "give --run-dir a folder that you can write to",
-            ) from None
-        taken = False
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Some cluster file systems have no locks at all.
-            taken = error.errno in (errno.EAGAIN, errno.EACCES)
-        if taken or read_record(self.path) != self._stored:
-            self.close()
-            raise UsageError(
-                f"the run in {self.path} is already running",
-                "wait for it, or choose another --name",
-            )
+            raise hold.refusal(error) from None
+        holding.register(self.path)
+        self._head_pointer = read_json(self.paths.head_pointer, stored.HEAD_POINTER)
+        if self._head_pointer:  # The run is no longer, or not yet, on a head.
+            owned.remove_file(self.paths.head_pointer, r"head\.json")
+        if node:
+            owned.remove_file(self.paths.queued(node.job), r"control/queued-\d+")
         if self._debug_log:
             self._debug_log.keep_in(self.paths)
 
+    def _check_other_machines(self) -> None:
+        """Not every network disk shares its locks, so look for a launcher's signs of life."""
+        live = read_json(self.paths.live, stored.LIVE)
+        was_live = self._stored and self._stored["state"] in LIVE_STATES and not self._is_requeued
+        is_recent = live and time.time() - live["time"] < 60
+        if live and was_live and is_recent and live["machine"] != os.uname().nodename:
+            time.sleep(3 * LIVE_SECONDS)
+            if read_json(self.paths.live, stored.LIVE) != live:
+                raise holding.already_running(self.path, f" on {live['machine']}")
+
+    @property
+    def hold(self) -> Hold:
+        assert self._hold
+        return self._hold
+
+    @property
+    def is_asked_to_stop(self) -> bool:
+        return any(is_asked_to_stop(paths, self._token) for paths in self.hold.places)
+
+    def publish(self, phase: str, progress: dict[str, Any]) -> None:
+        """Give a sign of life. Any thread may call this."""
+        if self.hold.restore() and not self._has_warned:
+            self._has_warned = True
+            self.warn(
+                f"{self.whole_path} was deleted, with the logs and any checkpoints in it. "
+                "The job goes on, and `hvdlaunch stop` still ends it"
+            )
+        with contextlib.suppress(OSError):
+            self.hold.save(lambda paths: paths.live, _live(phase, progress), 3000)
+
+    def move_to_head(self, pointer: dict[str, Any]) -> None:
+        content = {**pointer, "directory": self._record["launcher"]["directory"]}
+        stored.save(self.paths.head_pointer, stored.encode(content))
+        self._has_ended = True
+
     def close(self) -> None:
-        if self._lock:
-            self._lock.close()
-            self._lock = None
+        """If the run has not started, its state is again what it was."""
+        if self._hold and not (self._has_begun or self._has_ended):
+            with contextlib.suppress(OSError):
+                if self._stored:
+                    self._hold.save(lambda paths: paths.record, stored.encode(self._stored))
+                else:
+                    self._hold.remove_traces()
+                if self._head_pointer:
+                    stored.save(self.paths.head_pointer, stored.encode(self._head_pointer))
+                    holding.register(self.path)
+        if self._hold:
+            self._hold.release()
 
     def begin(self, plan: LaunchPlan, checksums: dict[str, str | None]) -> None:
-        self.claim()
-        with contextlib.suppress(OSError):  # The run is no longer, or not yet, on a head.
-            os.remove(self.paths.head_pointer)
         attempt: dict[str, Any] = {
             "started": time.time(),
             "hvdlaunch": __version__,
@@ -193,25 +229,26 @@ class RunDirectory:
             | {name: each.version for name, each in host.facts.packages.items()}
             for host in plan.hosts
         }
-        if not self._registered:
+        if not self._has_begun:
             self._record["spec"] = masked(
                 {**dataclasses.asdict(plan.spec), "given": sorted(plan.spec.given)}
             )
-            self._registered = True
-            register(self.path)
+        number = self._attempt + 1
+        try:
+            self.hold.save(lambda paths: paths.plan(number), stored.encode(masked(as_json(plan))))
+        except OSError as error:
+            if not self._has_begun:
+                raise self.hold.refusal(error) from None
+        self._has_begun = True
         self._record["attempts"] = [*self._record["attempts"], attempt]
         self.last_checksums, self._size = checksums, plan.size
         self._record.update(
             state="running",
-            status=None,
             seed=plan.seed,
             base_lr=plan.base_lr,
             base_batch_size=plan.scaling.base_batch,
             trainer=plan.trainer and plan.trainer.memory,
         )
-        with contextlib.suppress(OSError):
-            os.makedirs(self.paths.attempt(self._attempt), mode=0o700, exist_ok=True)
-        save_json(self.paths.plan(self._attempt), masked(as_json(plan)))
         self._save_record()
 
     def log(self, event: Event) -> None:
@@ -223,9 +260,7 @@ class RunDirectory:
         elif isinstance(event.what, RateSeen):
             rates = [*self._record.get("rates", ()), [self._size, event.what.rate]]
             self._record["rates"] = rates[-_KEPT_RATES:]
-        path = self.paths.events(self._attempt)
-        with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
-            file.write(json.dumps(event.as_json()) + "\n")
+        stored.append_line(self.paths.events(self._attempt), event.as_json())
 
     def end(self, outcome: Outcome) -> None:
         self._record["attempts"][-1].update(outcome._asdict(), ended=time.time())
@@ -233,20 +268,52 @@ class RunDirectory:
 
     def finish(self, outcome: Outcome) -> None:
         self._record.update(state=outcome.state, status=outcome.status, report=outcome.report)
+        self._has_ended = True
+        self.hold.restore()
         self._save_record()
 
+    def _encoded(self, is_short: bool = False) -> bytes:
+        """Until an attempt begins, this start's options change nothing of an earlier record."""
+        record = self._record
+        if self._stored and not self._has_begun:
+            record = self._stored | {
+                key: record[key] for key in ("state", "status", "report", "launcher")
+            }
+        if is_short:
+            record = _shortened(record) | {"attempts": list(map(_shortened, record["attempts"]))}
+        return stored.encode({**record, "format": RUN_FORMAT, "saved": time.time()})
+
     def _save_record(self) -> None:
-        save_json(self.paths.record, {**self._record, "format": RUN_FORMAT})
+        hold, reserve = self.hold, _RESERVE_BYTES * (not self._has_ended)
+        for is_short in (False, True):
+            try:
+                hold.save(lambda paths: paths.record, self._encoded(is_short), reserve)
+            except OSError as error:
+                hold.problem = error.strerror
+            else:
+                hold.problem = None
+                return
+        if not self._has_warned:
+            self._has_warned = True
+            self.warn(f"cannot write the run's record in {self.whole_path}: {hold.problem}")
 
 
-def _privately(path: str, flags: int) -> int:
-    """Open with mode 600, since the user may have chosen a folder that others can enter."""
-    return os.open(path, flags, 0o600)
+def _shortened(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | ({"report": fields["report"][:_SHORT_REPORT]} if fields.get("report") else {})
 
 
-def save_json(path: str, content: Any) -> None:
-    """Write atomically. If the disk is full, the file stays out of date and training goes on."""
-    with contextlib.suppress(OSError):
-        with open(path + ".partial", "w", encoding="utf-8", opener=_privately) as file:
-            json.dump(content, file, indent=1)
-        os.replace(path + ".partial", path)
+def _live(phase: str, progress: dict[str, Any]) -> bytes:
+    machine = os.uname().nodename
+    return stored.encode(
+        {"time": time.time(), "machine": machine, "phase": phase, "progress": progress}
+    )
+
+
+def note_submission(folder: str, name: str, job: str, job_name: str) -> None:
+    """Store that a Slurm job will start the run. A launcher may hold the record meanwhile."""
+    paths = RunPaths.on_disk(folder)
+    described = {"task": job, "name": job_name, "restarts": 0}
+    content = {"run": name, "time": time.time(), "directory": os.getcwd(), "job": described}
+    holding.make_folders(paths)
+    stored.save(paths.queued(job), stored.encode(content))
+    holding.register(folder)

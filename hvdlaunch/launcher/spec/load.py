@@ -23,7 +23,7 @@ from hvdlaunch.launcher.spec.model import (
 from hvdlaunch.launcher.spec.options import read_layers
 from hvdlaunch.launcher.spec.values import Value
 
-DEFAULT_SPEC = "hvdlaunch.yaml"
+_DEFAULT_SPECS = ("hvdlaunch.yaml", "hvdlaunch.yml")
 SPEC_KEYS = {"version", "defaults", *SOURCE_OPTIONS, *HOST_OPTIONS, *JOB_OPTIONS} - {"config"}
 _OURS_ALONE = "--hosts --hostfile --auto --sync --detach -np --nodes --gpus-per-node".split()
 _OLD_TRAINER = "DeepSpeech.py"
@@ -39,12 +39,12 @@ def load_spec(
     `allocation` gives the nodes of the enclosing Slurm job, knowing which hosts the flags name.
     """
     sources = Sources(**read_layers(SOURCE_OPTIONS, flags))
-    path = sources.config or (DEFAULT_SPEC if os.path.exists(DEFAULT_SPEC) else None)
+    path, *unread = [sources.config] if sources.config else _default_specs() or [""]
     written = _read_file(path) if path else {}
     defaults = values.mapping(written["defaults"], HOST_OPTIONS) if "defaults" in written else {}
 
     file_sources = Sources(**read_layers(SOURCE_OPTIONS, written))
-    in_file = _entries(file_sources, os.path.dirname(path or ""))
+    in_file = _entries(file_sources, os.path.dirname(path))
     named = _entries(sources, "")
     nodes = allocation([entry.name for entry in named])
     allocated = [hosts.Entry(name, None, {}, Value(None, "Slurm")) for name in nodes]
@@ -74,10 +74,13 @@ def load_spec(
     this_machine = hosts.Entry("localhost", None, {}, Value(None, "this machine"))
     if command:
         settings["command"] = tuple(command)
+    if settings.get("sync_replace"):
+        settings["sync"] = True
     if mpi_args:
         settings.setdefault("controller", "mpi")
     used = sources if named or allocated else file_sources
     notes = _from_parameter_servers(used, settings)
+    notes += tuple(f"{other} is not read, since there is {path}" for other in unread)
     for argument in command:
         if argument in _OURS_ALONE:
             notes += (
@@ -99,6 +102,10 @@ def load_spec(
     spec = _with_preset(spec)
     _check_combinations(spec)
     return spec
+
+
+def _default_specs() -> list[str]:
+    return list(filter(os.path.exists, _DEFAULT_SPECS))
 
 
 def _from_parameter_servers(sources: Sources, settings: dict[str, Any]) -> tuple[str, ...]:

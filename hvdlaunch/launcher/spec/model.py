@@ -192,6 +192,9 @@ class JobSpec:
         "Send this directory to the hosts, except what .gitignore lists.",
         default=False,
     )
+    sync_replace: bool = option(
+        values.switch, None, "--sync, and move aside what was changed on a host.", default=False
+    )
     sync_limit: float = option(
         values.positive, "MB", "The most that --sync may send.", default=100.0
     )
@@ -200,6 +203,12 @@ class JobSpec:
     run_dir: str | None = option(
         values.word, "DIR", "The run's folder. [default: .hvdlaunch/runs/NAME]"
     )
+    keep_limit: float = option(
+        values.non_negative,
+        "MB",
+        "The most that a host copies to the run's folder of what the run wrote.",
+        default=2000.0,
+    )
     resume: bool = option(
         values.switch, None, "Continue from another run's checkpoints.", default=False
     )
@@ -207,7 +216,7 @@ class JobSpec:
         values.switch, None, "Start over, leaving earlier checkpoints as they are.", default=False
     )
     grace: float = option(
-        values.non_negative, "SECONDS", "Time to checkpoint when drained.", default=120.0
+        values.duration, "SECONDS", "Time to checkpoint when drained.", default=120.0
     )
     hang_timeout: float = option(
         values.non_negative,

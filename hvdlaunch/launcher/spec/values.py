@@ -134,6 +134,13 @@ def positive(value: Value) -> float:
     return non_negative(value)
 
 
+@shaped(**_NUMBER, minimum=0, maximum=_LARGEST)
+def duration(value: Value) -> float:
+    if non_negative(value) > _LARGEST:
+        raise value.error(f"{text(value)} seconds is too long", f"use at most {_LARGEST}")
+    return non_negative(value)
+
+
 def choice(*choices: str) -> Callable[[Value], str]:
     @shaped(enum=list(choices))
     def read(value: Value) -> str:

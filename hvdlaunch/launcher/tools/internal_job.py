@@ -47,7 +47,7 @@ class _ResultOutput(RankOutput):
 
     def __call__(self, message: Output | Dropped) -> None:
         if isinstance(message, Output) and message.stream == 1:
-            lines = message.blob.splitlines()
+            lines = message.blob.splitlines() * message.is_shown
             self.results[message.rank] += [json.loads(line) for line in lines if line[:2] == b'{"']
         else:
             super().__call__(message)

@@ -1,6 +1,5 @@
 """Keras's BackupAndRestore, carried out by our checkpoints, which work across hosts."""
 
-import contextlib
 import math
 import os
 from typing import Any, List, Optional
@@ -42,8 +41,5 @@ class Backup(Checkpoint):
 
     def finish(self) -> None:
         if self._deletes and self.folder.writes:
-            with contextlib.suppress(OSError):
-                for name in files.listing(self.directory):
-                    os.remove(os.path.join(self.directory, str(name)))
-                os.rmdir(self.directory)
+            files.remove_all(self.directory)
         collectives.gather(None)

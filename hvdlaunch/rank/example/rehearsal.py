@@ -8,7 +8,6 @@ compares the result with that of one process, in float32 on the CPU.
 
 import json
 import os
-import shutil
 import sys
 import tempfile
 from typing import Any, List
@@ -17,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import hvdlaunch.keras as hl
+from hvdlaunch.rank.training import checkpoint_files
 
 keras = tf.keras
 BATCH, EPOCHS = 8, 6
@@ -56,7 +56,7 @@ def main(name: str, stage: str) -> None:
     if stage == "begin":
         return
     if job.local_rank == 0:
-        shutil.rmtree(folder, ignore_errors=True)
+        checkpoint_files.remove_all(folder)
     with tf.device("/cpu:0"):
         alone = compiled("float32", jit_compile=False)
         for _ in range(EPOCHS):

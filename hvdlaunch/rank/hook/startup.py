@@ -8,7 +8,7 @@ import traceback
 from typing import Any, Optional
 
 from hvdlaunch.errors import LaunchError
-from hvdlaunch.rank.hook import channel, ending, joining, meter, watchdog
+from hvdlaunch.rank.hook import channel, ending, joining, meter, saves, watchdog
 from hvdlaunch.rank.hook.imports import after_import, hide_from_autograph
 from hvdlaunch.rank.hook.settings import setting
 from hvdlaunch.rank.hook.state import state
@@ -42,6 +42,7 @@ def install() -> None:
     joining.offer_stacks(joining=False)
     watchdog.install()
     ending.install()
+    saves.install()
     if not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)  # A crash in C++ then shows the Python stack.
     after_import("horovod.common.basics", joining.watch_init)

@@ -17,6 +17,7 @@ from hvdlaunch.rank.training.cadence import Cadence
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
 from hvdlaunch.rank.training.errors import JobError
 from hvdlaunch.rank.training.writing import Write
+from hvdlaunch.shared import owned
 from hvdlaunch.shared.checkpoint_names import Name
 
 _SECONDS_BETWEEN_FAILURES = 3600.0  # until the run has failed
@@ -137,5 +138,5 @@ class Folder:
         self.writes &= not any(map(os.path.exists, marks[: job.rank]))
         collectives.gather(None)
         with contextlib.suppress(OSError):
-            os.remove(marks[job.rank])
+            owned.remove_file(marks[job.rank], rf"\.rank-\d+-{token}")
         return next(filter(None, problems), None)

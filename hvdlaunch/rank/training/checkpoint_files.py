@@ -12,12 +12,14 @@ from typing import IO, Any, Callable, Dict, Iterable, List, Mapping, NamedTuple,
 import numpy as np
 
 from hvdlaunch.rank.training.arrays import dump, unpack
-from hvdlaunch.shared.checkpoint_names import Name, name_of
+from hvdlaunch.shared import owned
+from hvdlaunch.shared.checkpoint_names import NAME_PATTERN, Name, name_of
 
 CHECKPOINT_FORMAT = 3
 """Formats 1 and 2 hold one model, and lack the keys that their readers give defaults for."""
 _STAGES_KEPT, _MOST_STAGES = 10, 1000
 _SHARE_OF_DISK = 0.1
+_PARTIAL = r"\.partial-[\w-]+-\d+"
 _DAMAGE = (
     *(OSError, ValueError, KeyError, EOFError, RuntimeError, SyntaxError),
     *(zipfile.BadZipFile, zlib.error),
@@ -92,7 +94,7 @@ def write(folder: str, name: Name, fill: Callable[[IO[bytes]], object], writer: 
         with open(partial, "wb") as file:
             fill(file)
             file.flush()
-            os.replace(partial, path)
+            owned.put_in_place(partial, path, _PARTIAL)
             os.fsync(file.fileno())
     except OSError:
         _remove([partial, path])
@@ -130,7 +132,13 @@ def prune(folder: str, run: str, keep: int, all_ends: bool) -> None:
     _remove(os.path.join(folder, str(name)) for name in spare)
 
 
+def remove_all(folder: str) -> None:
+    """Remove every run's checkpoints, and the folder if it holds nothing else."""
+    _remove(os.path.join(folder, str(name)) for name in listing(folder))
+    owned.remove_if_empty(folder)
+
+
 def _remove(paths: Iterable[str]) -> None:
     for path in paths:
         with contextlib.suppress(OSError):
-            os.remove(path)
+            owned.remove_file(path, f"{NAME_PATTERN}|{_PARTIAL}")

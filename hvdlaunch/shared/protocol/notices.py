@@ -34,6 +34,10 @@ class Output(Message):
     rank: int
     stream: int
     blob: bytes
+    is_exact: bool = True
+    """These are the bytes as the rank wrote them, which its log holds."""
+    is_shown: bool = True
+    """These are whole lines, as a terminal would show them."""
 
 
 class Dropped(Message):

@@ -39,6 +39,23 @@ class Start(Message):
     launch: HostLaunch
 
 
+class Keeping(Record):
+    """Where a host keeps its copy of what a run writes."""
+
+    run: str
+    workdir: str
+    run_dir: str
+    own_files: str
+    """A pattern of hvdlaunch's own files in the run's folder."""
+    folder: str
+    limit: float
+
+
+class KeepSaved(Message):
+    keeping: Keeping
+    stamps: Mapping[str, str]
+
+
 class Drain(Message):
     """Save a checkpoint and stop. The agent passes it on to the ranks that can."""
 

@@ -3,8 +3,9 @@
 from typing import Any, Generic, Mapping, Optional, Sequence, TypeVar
 
 from hvdlaunch.shared.protocol.facts import HostFacts, TrainerFacts
-from hvdlaunch.shared.protocol.orders import HostLaunch
+from hvdlaunch.shared.protocol.orders import HostLaunch, Keeping
 from hvdlaunch.shared.protocol.record import Message, Record
+from hvdlaunch.shared.trees import Entry
 
 Answer = TypeVar("Answer")
 
@@ -125,37 +126,90 @@ class WriteShards(Question[Mapping[str, ShardSummary]]):
     is_resumed: bool = False
 
 
-class CompareFiles(Question[Mapping[str, Optional[str]]]):
-    """The answer has the files that are missing or differ, with their checksums on the host."""
+class TreeChanges(Record):
+    """What a host's tree needs, to be the launcher's."""
 
-    folder: str
-    checksums: Mapping[str, Optional[str]]
-
-
-class SyncChanges(Record):
     send: Sequence[str]
-    kept: Sequence[str]
-    set_aside: Sequence[str]
+    move: Sequence[str]
+    """These are in the way."""
+    chmod: Sequence[str]
+    conflicts: Sequence[str]
+    """These have changed only on the host."""
+    kept: Mapping[str, str]
+    """So have these, but a run has written them. Each has its checksum."""
+    gone: Mapping[str, Entry]
+    """The last sync had these, and this one has not."""
+    left: Sequence[str]
+    """The files among those that are still on the host."""
+    is_recorded: bool
 
 
-class ReconcileFiles(Question[SyncChanges]):
+class CompareTree(Question[Optional[TreeChanges]]):
+    """The answer is None if the host sees the mark, and so the launcher's own folder."""
+
     folder: str
-    checksums: Mapping[str, Optional[str]]
-    record: str
-    """The file that lists what was last sent."""
+    entries: Mapping[str, Entry]
+    mark: str
+    replaces: bool
+
+
+class ChangeTree(Question[None]):
+    folder: str
     aside: str
-    """The folder that gets a copy of each changed file before it is replaced."""
+    move: Sequence[str]
+    prune: Sequence[str]
+    make: Sequence[str]
+    modes: Mapping[str, int]
 
 
 class ListFiles(Question[Mapping[str, Optional[str]]]):
-    """The answer has the checksum of every file at or under these paths."""
+    """The answer has every file at or under these paths, and why, if it cannot be had."""
 
     folder: str
     paths: Sequence[str]
 
 
+class FileFacts(Record):
+    size: int = 0
+    stamp: str = ""
+    checksum: Optional[str] = None
+    """That of the first `size` bytes, since a file may grow meanwhile."""
+    is_open: bool = False
+    """A process on the host has it open for writing."""
+    problem: Optional[str] = None
+    is_gone: bool = False
+
+
+class ExamineFiles(Question[Mapping[str, FileFacts]]):
+    paths: Sequence[str]
+    reads: bool = True
+
+
+class Result(Record):
+    size: int
+    stamp: str
+    is_kept: bool
+
+
+class KeepResults(Question[Mapping[str, Result]]):
+    """The answer has each file that the run has written."""
+
+    keeping: Keeping
+    seconds: float
+    """How long ago the run began, for an agent that has joined it later."""
+    paths: Sequence[str]
+    """Where to look, besides the working directory."""
+    known: Mapping[str, str]
+    """The stamps of the files that another host has seen to."""
+
+
+class FindLauncher(Question[str]):
+    lock: str
+    pid: Optional[int]
+
+
 class ListSizes(Question[Mapping[str, int]]):
-    """The answer has the size of each file one folder deep, by its relative path."""
+    """The answer has the size of each file one folder deep, and each at the top that is JSON."""
 
     folder: str
 

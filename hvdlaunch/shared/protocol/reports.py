@@ -1,6 +1,6 @@
 """What a rank tells its agent. A run's events.jsonl stores most of these."""
 
-from typing import Any, Optional, Sequence
+from typing import Any, Mapping, Optional, Sequence
 
 from hvdlaunch.shared.protocol.record import Message, Record
 
@@ -140,6 +140,12 @@ class Saved(Report):
     """The script has saved a model."""
 
     path: str
+
+
+class Wrote(Report):
+    """Keras has just written these files of a model."""
+
+    stamps: Mapping[str, str]
 
 
 class Measured(Report):

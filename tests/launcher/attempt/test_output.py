@@ -8,9 +8,9 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdlaunch.host.ranks.lines import MAX_LINE, Lines
 from hvdlaunch.host.system.outbox import Outbox
 from hvdlaunch.launcher.console import readable
+from hvdlaunch.shared.lines import MAX_LINE, Lines
 from hvdlaunch.shared.protocol import wire
 from hvdlaunch.shared.protocol.notices import Dropped, Ended, Output
 from hvdlaunch.shared.protocol.orders import Beat

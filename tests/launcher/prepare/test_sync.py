@@ -1,6 +1,8 @@
 """Hosts that start with nothing: `--sync` and `setup --hosts`."""
 
 import os
+import re
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -14,7 +16,7 @@ from hvdlaunch.host.install.steps import cache_directory
 def test_sync_sends_what_git_would_and_deletes_nothing(head, cluster):
     large = os.urandom(2_500_000)
     sent = {
-        ".gitignore": "*.log\ndata/\n",
+        ".gitignore": "*.log\nbuild\\\n!\ndata/\n",
         "sub/.gitignore": "!keep.log\nno",
         "sub/keep.log": "",
         "large": large,
@@ -49,16 +51,37 @@ def test_sync_sends_what_git_would_and_deletes_nothing(head, cluster):
 
     assert "sending" not in head.run(*train).err
     head.write("sub/keep.log", "changed")
-    (theirs / "large").write_text("three days of training")
+    head.run(*train[:-1], "sh", "-c", "echo three days of training > large")
+    head.write("sub/keep.log", "changed again")
     said = head.run(*train).err
     assert "sending 1 file (0.0 MB) to a,b" in said
-    assert "a: keeping large" in said
+    assert "a,b: keeping large" in said
     assert "replacing" not in said
-    assert (theirs / "large").read_text() == "three days of training"
+    assert (theirs / "large").read_text() == "three days of training\n"
+
+    (theirs / "rün.sh").write_text("#!/bin/sh\necho edited")
+    refused = head.run(*train, status=69).err
+    assert "a: rün.sh changed there and not here" in refused
+    again, copy = map(shlex.split, re.findall("`(.*?)`", refused))
+    assert sorted(head.run(*again[1:]).lines()) == ["a", "b"]
+    assert [path.read_text()[-6:] for path in theirs.glob(".hvdlaunch/replaced/*/r*")] == ["edited"]
+    assert copy == ["scp", "-rp", "a:~/project/rün.sh", "./"]
     assert (
         "above all in large (2 MB)"
         in head.run("train", "--sync", "--sync-limit", "2", "true", status=2).err
     )
+
+
+def test_sync_leaves_a_shared_folder_alone(head):
+    head.write("sub/log", "")
+    lines = "for n in $(seq 3000); do echo $n >> sub/log; done; sleep 1"
+    writer = head.spawn("sh", "-c", lines)
+    for options in ([], ["--workdir", "sub"]):
+        assert "sending" not in head.run("train", "-H", "a", "--sync", *options, "true").err
+    writer.finish(0)
+    assert len((head.folder / "sub/log").read_text().split()) == 3000
+    assert not list(head.folder.rglob("sync*"))
+    assert not (head.folder / "sub/sub").exists()
 
 
 def test_results_are_found_and_a_stale_script_is_noticed(head, cluster, horovod):
@@ -76,7 +99,8 @@ def test_results_are_found_and_a_stale_script_is_noticed(head, cluster, horovod)
     assert "b: fetched 0 files" in head.run("fetch", **there).err
     (copy,) = project.glob(".hvdlaunch/runs/*/hosts/a/final.keras")
     (cluster["a"].home / "far/final.keras").write_text("a later run's")
-    assert "has changed since the run ended" in head.run("fetch", **there).err
+    copy.unlink()
+    head.run("fetch", "--path", "final.keras", **there)
     assert copy.read_bytes().startswith(b"PK")
     assert (
         "no host has a file at nope" in head.run("fetch", "--path", "nope", status=2, **there).err

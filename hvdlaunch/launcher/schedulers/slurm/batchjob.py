@@ -76,7 +76,11 @@ def watch_time_limit(
 
 
 def requeue_or_resubmit(
-    job: str, warned: bool, max_requeues: int, say: Callable[[str], None]
+    job: str,
+    warned: bool,
+    max_requeues: int,
+    say: Callable[[str], None],
+    on_successor: Callable[[str], None],
 ) -> bool:
     """After a drain, let the job continue if it should. Return whether it was requeued.
 
@@ -92,9 +96,9 @@ def requeue_or_resubmit(
             say(f"Slurm job {job} is requeued, and will resume")
             return True
         else:
-            _resubmit(job, known, say)
+            _resubmit(job, known, say, on_successor)
             return False
-    _hold_dependents(job, say)
+    hold_dependents(job, say)
     return False
 
 
@@ -135,7 +139,9 @@ def _requeue(job: str) -> bool:
     return True
 
 
-def _resubmit(job: str, known: dict[str, str], say: Callable[[str], None]) -> None:
+def _resubmit(
+    job: str, known: dict[str, str], say: Callable[[str], None], on_successor: Callable[[str], None]
+) -> None:
     options = [
         f"--{flag}={known[name]}"
         for name, flag in _RESOURCES.items()
@@ -171,8 +177,9 @@ def _resubmit(job: str, known: dict[str, str], say: Callable[[str], None]) -> No
         ]
         successor = commands.run(*submit, feed=script, env=env).strip().partition(";")[0]
     except HostError:
-        _hold_dependents(job, say)
+        hold_dependents(job, say)
         raise
+    on_successor(successor)
     say(f"Slurm job {job} cannot be requeued, so it was submitted again as job {successor}")
     for dependent, condition in _dependents(job):
         if dependent != successor:
@@ -207,7 +214,7 @@ def _dependents(job: str) -> list[tuple[str, str]]:
     ]
 
 
-def _hold_dependents(job: str, say: Callable[[str], None]) -> None:
+def hold_dependents(job: str, say: Callable[[str], None]) -> None:
     """Hold dependent jobs. A script that goes on after us may exit with 0 and release them."""
     if os.environ.get("SLURM_TASK_PID") != str(os.getpid()):
         for dependent, condition in _dependents(job):

@@ -9,6 +9,7 @@ from typing import Iterator, List, Optional
 from hvdlaunch.rank.auto.files import disks, lockstep
 from hvdlaunch.rank.hook.printing import say
 from hvdlaunch.rank.hook.state import state
+from hvdlaunch.shared import owned
 from hvdlaunch.shared.checksums import checksum
 from hvdlaunch.shared.seeds import derive
 
@@ -45,9 +46,8 @@ def _copy(source: str, endings: List[str], destination: Optional[str]) -> None:
         data = collectives.broadcast_bytes(data)
         if destination:
             os.makedirs(os.path.dirname(destination + ending), exist_ok=True)
-            with open(destination + ending + ".partial", "wb") as copy:
+            with owned.replacing(destination + ending) as copy:
                 copy.write(data)
-            os.replace(destination + ending + ".partial", destination + ending)
 
 
 def copy_where_missing(site: str, given: str) -> None:

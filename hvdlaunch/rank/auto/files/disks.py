@@ -7,6 +7,7 @@ from typing import Dict, List, NamedTuple, Optional
 
 from hvdlaunch.rank.auto.files import lockstep
 from hvdlaunch.rank.hook.state import state
+from hvdlaunch.shared import owned
 
 
 class Writers(NamedTuple):
@@ -84,7 +85,7 @@ def _compare_disks(site: str, path: str, ranks: List[int]) -> Dict[int, int]:
     own = min([lockstep.rank(), *seen])
     disks: Dict[int, int] = lockstep.meet(site + " looked", own, ranks)
     with contextlib.suppress(OSError):
-        os.remove(os.path.join(folder, mark))
+        owned.remove_file(os.path.join(folder, mark), r"\.hvdlaunch-mark-\w+")
     lockstep.meet(site + " tidied", None, ranks)
     if lockstep.rank() in seen and len(ranks) == int(os.environ["HOROVOD_SIZE"]):
         state.auto.disks[_mount_of(path)] = own

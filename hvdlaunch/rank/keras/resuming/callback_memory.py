@@ -6,7 +6,6 @@ stay those of the script, and so does whatever it opens there.
 
 import collections
 import contextlib
-import os
 from typing import Any, Counter, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from hvdlaunch.rank.keras.checkpoint import Checkpoint
 from hvdlaunch.rank.keras.resuming import plain
 from hvdlaunch.rank.tensorflow import collectives
 from hvdlaunch.rank.training.checkpoint_files import Snapshot
+from hvdlaunch.shared import owned
 
 _NO_STATE = {"model", "_model", "params", "monitor_op", "validation_data"}
 
@@ -157,8 +157,6 @@ def _text_of(path: str) -> str:
 
 def _write_again(path: str, text: str) -> None:
     """Epochs that came after the checkpoint are trained and logged again."""
-    partial = f"{path}.{os.urandom(4).hex()}"
-    with contextlib.suppress(OSError):  # The logger itself reports a file that it cannot write.
-        with open(partial, "w", encoding="latin-1", newline="") as file:
-            file.write(text)
-        os.replace(partial, path)
+    # The logger itself reports a file that it cannot write.
+    with contextlib.suppress(OSError), owned.replacing(path) as file:
+        file.write(text.encode("latin-1"))

@@ -1,0 +1,126 @@
+"""Have the hosts keep what a run writes, and warn of results that no copy protects."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from hvdlaunch.errors import LaunchError
+from hvdlaunch.launcher.attempt.events import Event, messages_in
+from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted
+from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.job.restarts import FinishedAttempt
+from hvdlaunch.launcher.plan.commands import script_of
+from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
+from hvdlaunch.launcher.runs import results
+from hvdlaunch.launcher.runs.paths import RUNS, RunPaths
+from hvdlaunch.launcher.runs.writer import RunDirectory
+from hvdlaunch.shared.protocol import reports
+from hvdlaunch.shared.protocol.orders import Keeping, KeepSaved
+from hvdlaunch.shared.protocol.questions import ExamineFiles, KeepResults, Result
+from hvdlaunch.shared.text import size_of, some
+from hvdlaunch.shared.trees import place_under
+
+_COPYING_SECONDS = 300
+_RECENT_RUNS = 20
+_EVERYONES = ("/", "/tmp", "/var/tmp", "/dev/shm", "~")
+
+
+def _keeping(plan: LaunchPlan, host: HostPlan, run: RunDirectory) -> Keeping:
+    folder = RunPaths(host.run_dir).kept(plan.run.id, host.name)
+    limit, own_files = plan.spec.keep_limit * 1e6, run.paths.own_files
+    return Keeping(plan.run.id, host.facts.workdir, host.run_dir, own_files, folder, limit)
+
+
+def _script(plan: LaunchPlan) -> str:
+    return script_of(plan.spec.command) or " ".join(plan.spec.command[:1])
+
+
+def on_event(cluster: Cluster, plan: LaunchPlan, run: RunDirectory, event: Event) -> None:
+    if isinstance(event.what, reports.Wrote):
+        host = next(host for host in plan.hosts if host.name == event.host)
+        cluster.send(host.name, KeepSaved(_keeping(plan, host, run), event.what.stamps))
+    else:
+        run.log(event)
+
+
+def keep_results(
+    cluster: Cluster, run: RunDirectory, history: Sequence[FinishedAttempt], console: Console
+) -> None:
+    plan, events = history[-1].plan, [event for each in history for event in each.events]
+    hosts = [host for host in plan.hosts if cluster.has(host.name)]
+    if not (plan.spec.command and events and hosts):
+        return
+    saved = [each.path for each in messages_in(events, reports.Saved)]
+    saved += [path for each in messages_in(events, reports.Wrote) for path in each.stamps]
+    named = (argument.rpartition("=")[2] for argument in plan.spec.command[1:])
+    paths = [*dict.fromkeys(saved), *(p for p in named if p[:1] in ("/", "~") or p[:2] == "..")]
+    paths = [path for path in paths if os.path.normpath(path) not in _EVERYONES]
+    found: dict[str, Mapping[str, Result]] = {}
+    with contextlib.suppress(Interrupted):  # The signal that has ended the job is still queued.
+        cluster.pause(time.monotonic())
+    try:
+        for group in (hosts[:1], hosts[1:]):  # On a shared disk, the first host does it for all.
+            known = {path: each.stamp for own in found.values() for path, each in own.items()}
+            seconds = time.time() - events[0].time
+            questions = {
+                host.name: KeepResults(_keeping(plan, host, run), seconds, paths, known)
+                for host in group
+            }
+            found |= cluster.ask(questions, _COPYING_SECONDS)
+    except LaunchError as error:
+        if not (isinstance(error, Interrupted) and found):
+            console.warn(f"what the run wrote has not been copied to its folder: {error.message}")
+    if found:
+        results.add(run.paths, plan.run.id, _script(plan), found)
+    for host in (host for host in hosts if host.name in found):
+        if unsafe := {path: each for path, each in found[host.name].items() if not each.is_kept}:
+            console.warn(
+                f"{_describe(unsafe, host)} is too large to keep a copy of, so another run can "
+                f"overwrite it\n  fix: {_fix(run.name, host)}"
+            )
+
+
+def warn_of_unsafe_results(cluster: Cluster, plan: LaunchPlan, console: Console) -> None:
+    """Look for results without a copy that earlier runs of this script have left."""
+    records = glob.glob(RunPaths(os.path.join(RUNS, "*")).results)
+    with contextlib.suppress(OSError):
+        records = sorted(records, key=os.path.getmtime)[-_RECENT_RUNS:]
+    for paths in (RunPaths(os.path.dirname(path)) for path in records):
+        earlier = results.read(paths, script=_script(plan)) or {}
+        if not earlier or results.read(paths, plan.run.id):
+            continue
+        for host in plan.hosts:
+            unsafe = {
+                path: each
+                for path, each in earlier.get(host.name, {}).items()
+                if not (each.is_kept or _is_fetched(paths, host, path))
+            }
+            question = {host.name: ExamineFiles(list(unsafe), reads=False)}
+            now = cluster.ask(question)[host.name] if unsafe else {}
+            if left := {
+                path: each for path, each in unsafe.items() if now[path].stamp == each.stamp
+            }:
+                name = os.path.basename(paths.root)
+                console.warn(
+                    f"{_describe(left, host)} is the run {name}'s only copy, and this run may "
+                    f"overwrite it\n  fix: press Ctrl-C, and {_fix(name, host)}"
+                )
+
+
+def _is_fetched(paths: RunPaths, host: HostPlan, path: str) -> bool:
+    place = place_under(path, host.facts.workdir)
+    return os.path.exists(os.path.join(paths.fetched_from(host.name), place))
+
+
+def _describe(files: Mapping[str, Result], host: HostPlan) -> str:
+    names = some([place_under(path, host.facts.workdir) for path in files])
+    return f"{names} on {host.name} ({size_of(sum(each.size for each in files.values()))})"
+
+
+def _fix(name: str, host: HostPlan) -> str:
+    fetch = f"`hvdlaunch fetch {name}`, or " * (not (host.spec.is_local or host.spec.slurm))
+    return f"{fetch}move it. In future, save under {{run_dir}}, or raise --keep-limit"
