@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hvdlaunch.errors import LaunchError, UsageError
+from hvdlaunch.errors import EXIT_INTERRUPTED, LaunchError, UsageError
 from hvdlaunch.launcher.attempt.events import Outcome
 from hvdlaunch.launcher.console import Console
+from hvdlaunch.launcher.job.calling import Call, RankTraceback
 from hvdlaunch.launcher.job.train import train
 from hvdlaunch.launcher.schedulers.slurm.allocation import allocated_nodes
 from hvdlaunch.launcher.spec import values
@@ -27,12 +29,26 @@ class JobFailed(LaunchError):
         self.status = outcome.status
 
 
-def launch(command: str | Sequence[Any] | None = None, **options: Any) -> Outcome:
+class _Finished(Outcome):
+    results: list[Any]
+    """What a function has returned, by rank."""
+
+
+def launch(
+    command: str | Sequence[Any] | Callable[..., Any] | None = None, **options: Any
+) -> Outcome:
     """Run a job and wait for it. `options` are the spec's keys, as in `hosts="a:2,b:2", lr=1e-4`.
 
     Returns if it succeeded or was stopped. Raises JobFailed if it failed, and another LaunchError
     if it could not start.
+
+    A function is called on every rank, with the options `args` and `kwargs`, and the outcome's
+    `results` lists what it has returned. If it raises, the JobFailed is of that type too.
     """
+    call = None
+    if callable(command):
+        call = Call(command, options.pop("args", ()), options.pop("kwargs", {}))
+        command = call.command
     given = {key: _value(each, key) for key, each in {"command": command, **options}.items()}
     flags = values.mapping(Value(given, "launch()"), {*SOURCE_OPTIONS, *JOB_OPTIONS, *HOST_OPTIONS})
     if flags.keys() & {"detach", "head"}:
@@ -42,12 +58,30 @@ def launch(command: str | Sequence[Any] | None = None, **options: Any) -> Outcom
     spec = load_spec(flags, (), functools.partial(allocated_nodes, os.environ))
     console = Console()
     try:
-        outcome = train(spec, console)
+        outcome = _Finished(*train(spec, console, call=call))
     finally:
         console.flush()
+    outcome.results = call.load_results() if call else []
     if outcome.state == "failed":
-        raise JobFailed(outcome)
+        error = call.error if call else None
+        raise _failure(outcome, error) from error
+    if call and outcome.status == EXIT_INTERRUPTED:
+        raise KeyboardInterrupt  # so that a notebook does not go on to its next cell
     return outcome
+
+
+def _failure(outcome: Outcome, error: BaseException | None) -> BaseException:
+    """Return an error that the handlers for JobFailed and for the rank's exception both catch."""
+    failed = JobFailed(outcome)
+    if error and not isinstance(error, (RankTraceback, LaunchError)):
+        with contextlib.suppress(TypeError):
+            fields = {**vars(failed), "__module__": type(error).__module__}
+            kind: Any = type(type(error).__name__, (JobFailed, type(error)), fields)
+            both: BaseException = type(error).__new__(kind)
+            vars(both).update(vars(error))
+            both.args = error.args
+            return both
+    return failed
 
 
 def _value(content: Any, origin: str) -> Value:

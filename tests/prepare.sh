@@ -8,7 +8,7 @@ system() {
     local missing=() pair
     for pair in sshd:openssh-server ssh:openssh-client ip:iproute2 nft:nftables tcsh:tcsh \
         mpirun:openmpi-bin mpicxx:libopenmpi-dev munged:munge slurmctld:slurmctld slurmd:slurmd \
-        sbatch:slurm-client bwrap:bubblewrap; do
+        sbatch:slurm-client bwrap:bubblewrap chromium:chromium chromedriver:chromium-driver; do
         command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
     done
     [ ${#missing[@]} -gt 0 ] || return 0

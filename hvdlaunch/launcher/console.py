@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import re
 import select
+import sys
 import threading
+from collections.abc import Callable
+from typing import TextIO
 
 from hvdlaunch.shared.text import count, printable
 
@@ -61,6 +65,11 @@ class _Writer:
                 self._changed.wait_for(lambda: self._backlog)
                 fd, data = self._backlog[0]
             view = memoryview(data)
+            if stream := _replacement_of(fd):
+                with contextlib.suppress(OSError, ValueError):
+                    stream.write(data.decode("utf-8", "replace"))
+                    stream.flush()
+                view = view[:0]
             while view:
                 try:
                     view = view[os.write(fd, view) :]
@@ -79,35 +88,42 @@ class Console:
         err = _Writer()
         # One destination gets one writer, so that lines keep their order and never mingle.
         self._writers = {1: err if _same_file(1, 2) else _Writer(), 2: err}
-        self._colour = {fd: os.isatty(fd) and not os.environ.get("NO_COLOR") for fd in (1, 2)}
+        is_terminal = {fd: os.isatty(fd) and not _replacement_of(fd) for fd in (1, 2)}
+        self._colour = {fd: is_terminal[fd] and not os.environ.get("NO_COLOR") for fd in (1, 2)}
         self._topics: set[object] = set()
         self._skipped = 0
         self._shows_ranks = True
-        self._status = b""
+        self._block = b""
         self._drawing = threading.Lock()
-        # A status line needs the screen to itself, which `| tee` would not leave it.
-        self._live = (
-            os.isatty(2) and self._writers[1] is err and os.environ.get("TERM", "dumb") != "dumb"
+        self.on_warning: Callable[[str], None] = lambda text: None
+        self.is_live = (
+            is_terminal[2] and self._writers[1] is err and os.environ.get("TERM", "dumb") != "dumb"
         )
+        """A live view needs the screen to itself, which `| tee` would not leave it."""
 
-    def show_status(self, text: str) -> None:
-        """Keep a line at the bottom of a terminal. Empty text removes it."""
-        if self._live:
-            # With wrapping off, a narrow terminal cuts the line, so there is one row to erase.
-            styled = f"\x1b[7m {text} \x1b[0m" if self._colour[2] else text
-            self._put(2, b"", status=f"\x1b[?7l{styled}\x1b[?7h".encode() if text else b"")
+    def show(self, render: Callable[[tuple[int, int], bool], list[str]] | None) -> None:
+        """Keep these lines under the output. `render` gets the window's size and its colouring.
+
+        The cursor rests above them, so that erasing from there on removes them all, however a
+        narrowed window has wrapped them.
+        """
+        if self.is_live:
+            lines = render(_window(), self._colour[2]) if render and _is_in_front() else []
+            block = "\x1b[?7l" + "".join(f"\r\n{line}" for line in lines)
+            block += f"\x1b[?7h\r\x1b[{len(lines)}A"
+            self._put(2, b"", block=block.encode() if lines else b"")
 
     def stop_showing_ranks(self) -> None:
         """Stop printing the ranks' output, because the launcher is leaving its terminal."""
-        self.show_status("")
+        self.show(None)
         self.flush()
-        self._shows_ranks = self._live = False
+        self._shows_ranks = self.is_live = False
 
-    def _put(self, fd: int, data: bytes, always: bool = False, status: bytes | None = None) -> bool:
+    def _put(self, fd: int, data: bytes, always: bool = False, block: bytes | None = None) -> bool:
         with self._drawing:
-            erase = b"\r\x1b[K" if self._status else b""
-            self._status = self._status if status is None else status
-            return self._writers[fd].put(fd, erase + data + self._status, always)
+            erase = b"\r\x1b[J" if self._block else b""
+            self._block = self._block if block is None else block
+            return self._writers[fd].put(fd, erase + data + self._block, always)
 
     def is_first(self, topic: object) -> bool:
         """Tell whether the topic is new to this launch, whatever the attempt."""
@@ -119,15 +135,16 @@ class Console:
         self.write("hvdlaunch: " + text)
 
     def warn(self, text: str) -> None:
+        self.on_warning(text)
         self.write("warning: " + text)
 
     def write(self, text: str) -> None:
         self._put(2, printable(text).encode() + b"\n", always=True)
 
-    def rank_output(self, prefix: bytes, fd: int, lines: bytes) -> None:
-        if self._shows_ranks and not self._put(
-            fd, prefixed(prefix, readable(lines, self._colour[fd]))
-        ):
+    def rank_output(self, prefix: bytes | None, fd: int, lines: bytes) -> None:
+        """With no prefix, the text need not be whole lines."""
+        text = readable(lines, self._colour[fd])
+        if self._shows_ranks and not self._put(fd, prefixed(prefix, text) if prefix else text):
             if not self._skipped:
                 self.warn("the output is being read too slowly, so some is only in the logs")
             self._skipped += lines.count(b"\n")
@@ -138,6 +155,26 @@ class Console:
             self._skipped = 0
         for writer in self._writers.values():
             writer.flush()
+
+
+def _replacement_of(fd: int) -> TextIO | None:
+    """Return the stream that a notebook, or another caller, has put in place of a standard one."""
+    stream, usual = (sys.stdout, sys.__stdout__) if fd == 1 else (sys.stderr, sys.__stderr__)
+    return None if stream is usual else stream
+
+
+def _window() -> tuple[int, int]:
+    with contextlib.suppress(OSError):
+        columns, rows = os.get_terminal_size(2)
+        return columns or 80, rows or 24
+    return 80, 24
+
+
+def _is_in_front() -> bool:
+    """A job in the background must not draw over the shell's prompt."""
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(2) in (0, os.getpgrp())
+    return True
 
 
 def _same_file(one: int, other: int) -> bool:

@@ -11,7 +11,7 @@ from typing import Dict, Iterator, Optional, Set, Tuple
 from hvdlaunch.errors import HostError
 from hvdlaunch.host.agent.boot import count_files
 from hvdlaunch.host.system.children import BUNDLE
-from hvdlaunch.shared import owned, presence
+from hvdlaunch.shared import owned, presence, tidying
 from hvdlaunch.shared.checksums import checksum, stamp
 from hvdlaunch.shared.native import from_native, to_native
 from hvdlaunch.shared.protocol.questions import (
@@ -23,6 +23,7 @@ from hvdlaunch.shared.protocol.questions import (
     ListSizes,
     MakeFolder,
     ReadFile,
+    TidyRun,
     WriteFiles,
 )
 
@@ -58,6 +59,11 @@ def has_bundle(request: HasBundle) -> bool:
 
 def find_launcher(request: FindLauncher) -> str:
     return presence.presence([native_path(request.lock)], request.pid, is_here=True)
+
+
+def tidy_run(request: TidyRun) -> int:
+    with as_host_error("remove", request.folder):
+        return tidying.tidy(request, native_path(request.folder))
 
 
 def write(request: WriteFiles) -> None:

@@ -7,7 +7,7 @@ import sys
 import threading
 from typing import Any, Callable, Dict, Optional, Type
 
-from hvdlaunch.host.agent import files, syncing
+from hvdlaunch.host.agent import commands, files, syncing
 from hvdlaunch.host.agent.results import Results
 from hvdlaunch.host.mpi.world import World
 from hvdlaunch.host.probes import facts, peers
@@ -30,12 +30,12 @@ _keep_descendants = threading.Event()
 _results = Results()
 
 
-def _start_detached_launcher(question: questions.StartDetachedLauncher) -> questions.LauncherResult:
+def _start_detached_launcher(question: questions.StartDetachedLauncher) -> questions.CommandResult:
     """A launcher is the one descendant that is meant to outlive this agent."""
     _keep_descendants.set()
     command = [sys.executable, *question.arguments]
     status, output = children.run(command, _CHILD_SECONDS, feed=question.stdin.encode())
-    return questions.LauncherResult(status, output)
+    return questions.CommandResult(status, output)
 
 
 def _answer(question: Question[Any]) -> Message:
@@ -56,6 +56,8 @@ _HANDLERS: Dict[Type[Question[Any]], Callable[[Any], Any]] = {
     questions.FindLauncher: files.find_launcher,
     questions.KeepResults: _results.keep_all,
     questions.StartDetachedLauncher: _start_detached_launcher,
+    questions.RunCommand: commands.run,
+    questions.TidyRun: files.tidy_run,
     questions.ListSizes: files.sizes,
     questions.MakeFolder: files.make_folder,
     questions.HasBundle: files.has_bundle,
@@ -184,6 +186,8 @@ class Agent:
             self._ranks.abort()
         elif isinstance(message, orders.Drain):
             self._ranks.drain()
+        elif isinstance(message, orders.Input):
+            self._ranks.streams.type(message.blob)
         elif isinstance(message, orders.DumpStacks):
             self._ranks.dump_stacks()
         elif isinstance(message, orders.StoreValue):

@@ -13,6 +13,7 @@ from hvdlaunch.host.install.conda_compiler import fetch_compiler
 from hvdlaunch.host.install.keras import check_keras, choose_keras
 from hvdlaunch.host.install.mpi4py import install_mpi4py
 from hvdlaunch.host.install.recipe import Recipe, recipe_for, require_build_tools, require_mpi
+from hvdlaunch.host.install.requirements import install_requirements
 from hvdlaunch.host.install.steps import Steps
 from hvdlaunch.host.install.target import Target
 from hvdlaunch.host.install.wheel import wheel_for
@@ -31,6 +32,7 @@ class SetupOptions(NamedTuple):
     mpi: bool = False
     keras: int = 0
     """0 keeps the environment's choice."""
+    requirements: Optional[str] = None
 
 
 def prepare(target: Target, steps: Steps, options: SetupOptions) -> Recipe:
@@ -83,6 +85,8 @@ def finish(recipe: Recipe, target: Target, steps: Steps, options: SetupOptions) 
     if options.mpi:
         install_mpi4py(recipe, target, steps)
     choose_keras(options.keras, target, steps)
+    if options.requirements:
+        install_requirements(options.requirements, target, steps)
 
 
 def _install_tensorflow(target: Target, steps: Steps, options: SetupOptions, gpu: bool) -> None:

@@ -66,11 +66,17 @@ class Target:
         )
 
     def pip(
-        self, title: str, arguments: Sequence[str], env: Optional[Dict[str, str]] = None
+        self,
+        title: str,
+        arguments: Sequence[str],
+        env: Optional[Dict[str, str]] = None,
+        cwd: Optional[str] = None,
     ) -> None:
         self._pip = self._pip or self._find_pip()
         quiet = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
-        self._steps.run(title, [*self._pip, *arguments], {**quiet, **(env or {})}, fix=_INSTALL_FIX)
+        self._steps.run(
+            title, [*self._pip, *arguments], {**quiet, **(env or {})}, cwd, fix=_INSTALL_FIX
+        )
         self.refresh()
 
     def _find_pip(self) -> List[str]:

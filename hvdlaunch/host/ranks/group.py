@@ -42,7 +42,7 @@ class Ranks:
         self._on_end = on_end
         self._running: Set[int] = {rank.rank for rank in launch.ranks}
         self._no_sigterm: Set[int] = set()  # They already got it, or are exiting.
-        self._streams = Streams(loop, outbox)
+        self.streams = Streams(loop, outbox)
         self._draining = False
         self._writing: Dict[int, Optional[int]] = {}  # by rank, the signal that waits for its write
         self._hooked: Set[int] = set()
@@ -57,7 +57,7 @@ class Ranks:
         ranks = launch.ranks
         if user_places_cpus(launch):
             ranks = [rank.replace(cpus=None) for rank in ranks]
-        with_pipes = [RankProcess(rank, self._streams.open(rank.rank)) for rank in ranks]
+        with_pipes = [RankProcess(rank, self.streams.open(rank)) for rank in ranks]
         spawn = Spawn(with_pipes, env, from_native(self._scratch), launch.ignored_signals)
         self._preloader = preloader
         self._spawner: Optional[Spawner] = None
@@ -86,7 +86,7 @@ class Ranks:
         )
         self._outbox.send(Spawned(self._spawner.preloaded, preloader.why))
         for stream, import_output in preloader.import_output.items():
-            self._streams.emit(
+            self.streams.emit(
                 min(self._running), stream, import_output and import_output.rstrip(b"\n") + b"\n"
             )
 
@@ -171,7 +171,7 @@ class Ranks:
             processes.kill_descendants()
         for rank in sorted(self._running):
             self._outbox.send(Exit(rank, -signal.SIGKILL, signalled=False))
-        self._streams.close()
+        self.streams.close()
         self._reports.close()
         self._stacks.close()
         self.rendezvous.close()

@@ -143,7 +143,7 @@ def _set_up_rank_process(
         signal.signal(number, signal.SIG_IGN if number in ignored else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     nothing = os.open(os.devnull, os.O_RDONLY)
-    for target, fd in enumerate([nothing, *own_pipes]):
+    for target, fd in enumerate([[*own_pipes, nothing][2], *own_pipes[:2]]):
         os.dup2(fd, target)
     for fd in (nothing, *pipes):
         os.close(fd)

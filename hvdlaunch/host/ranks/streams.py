@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import os
+import queue
+import threading
 import time
-from typing import Dict, List, Tuple
+from typing import Dict, List, Optional, Tuple
 
 from hvdlaunch.host.system.loop import Loop
-from hvdlaunch.host.system.outbox import Outbox
+from hvdlaunch.host.system.outbox import Outbox, write_all
 from hvdlaunch.shared.lines import MAX_LINE, Lines
 from hvdlaunch.shared.protocol.notices import Output
+from hvdlaunch.shared.protocol.orders import RankLaunch
 
 _READ_BYTES = 1 << 16
 _GATHER_SECONDS = 0.005  # A rank that writes line by line would otherwise cost a frame for each.
@@ -21,11 +24,13 @@ class Streams:
         self._outbox = outbox
         self._open: Dict[int, Tuple[int, int, Lines]] = {}
         self._unsent: Dict[int, bytearray] = {}  # exact bytes, which wait for their line to end
+        self._with_terminal: Optional[int] = None
+        self._typed: queue.Queue[bytes] = queue.Queue()
         loop.later(1.0, self._tick)
 
-    def open(self, rank: int) -> List[int]:
-        """Return the ends to which the rank writes its output and its errors."""
-        ends = []
+    def open(self, launch: RankLaunch) -> List[int]:
+        """Return the rank's ends of the pipes for its output, its errors, and perhaps its input."""
+        rank, ends = launch.rank, []
         for stream in (1, 2):
             ours, theirs = os.pipe()
             os.set_blocking(ours, False)
@@ -33,7 +38,21 @@ class Streams:
             self._unsent[ours] = bytearray()
             self._watch(ours)
             ends.append(theirs)
+        if launch.has_terminal:
+            theirs, ours = os.pipe()
+            self._with_terminal = rank
+            threading.Thread(target=self._pass_input, args=(ours,), daemon=True).start()
+            ends.append(theirs)
         return ends
+
+    def type(self, data: bytes) -> None:
+        self._typed.put(data)
+
+    def _pass_input(self, fd: int) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            for data in iter(self._typed.get, b""):
+                write_all(fd, data)
+        os.close(fd)
 
     def emit(self, rank: int, stream: int, lines: bytes) -> None:
         if lines:
@@ -41,6 +60,7 @@ class Streams:
 
     def close(self) -> None:
         """Read what is left in the pipes, and close them."""
+        self.type(b"")
         for fd in list(self._open):
             for _ in range(64):  # Bounded, as a process beyond our reach may hold the pipe.
                 if fd in self._open:
@@ -49,10 +69,12 @@ class Streams:
                 self._close(fd)
 
     def _pump(self, fd: int) -> None:
-        lines, unsent = self._open[fd][2], self._unsent[fd]
+        (rank, stream, lines), unsent = self._open[fd], self._unsent[fd]
         with contextlib.suppress(BlockingIOError):
             data = os.read(fd, _READ_BYTES)
-            if data:
+            if data and rank == self._with_terminal:  # A prompt has no newline to wait for.
+                self.emit(rank, stream, data)
+            elif data:
                 unsent += data
                 end = len(unsent) if len(unsent) > MAX_LINE else unsent.rfind(b"\n") + 1
                 self._send(fd, lines.feed(data, time.monotonic()), end)

@@ -29,7 +29,10 @@ def module_command(module: str) -> List[str]:
 
 
 def run(
-    command: Sequence[str], seconds: float, env: Optional[Dict[str, str]] = None, feed: bytes = b""
+    command: Sequence[str],
+    seconds: Optional[float],
+    env: Optional[Dict[str, str]] = None,
+    feed: bytes = b"",
 ) -> Tuple[Optional[int], str]:
     """Run a command and return its status and output. The status is None if it was killed.
 

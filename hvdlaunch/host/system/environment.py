@@ -24,7 +24,10 @@ def environment(launch: HostLaunch) -> Dict[str, str]:
     for name, value in os.environ.items():
         if name not in launch.unset and not name.startswith("HVDLAUNCH_"):
             env[from_native(name)] = from_native(value)
-    env.update(launch.env)
+    return with_job_programs({**env, **launch.env})
+
+
+def with_job_programs(env: Dict[str, str]) -> Dict[str, str]:
     env["PWD"] = from_native(os.getcwd())
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [from_native(BUNDLE), env.get("PYTHONPATH")]))
     # So that `python` inside a shell script is the job's interpreter too.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from hvdlaunch.errors import EXIT_DRAINED, LaunchError
-from hvdlaunch.launcher.attempt import hangs, mistakes, noise, shares, store
+from hvdlaunch.launcher.attempt import hangs, keyboard, mistakes, noise, shares, store
 from hvdlaunch.launcher.attempt.deadlocks import Deadlocks
 from hvdlaunch.launcher.attempt.diagnosis import SIGNALLED_STATUSES, diagnose
 from hvdlaunch.launcher.attempt.events import (
@@ -30,6 +30,7 @@ from hvdlaunch.launcher.attempt.monitor import Monitor
 from hvdlaunch.launcher.attempt.mpi import mpi_world
 from hvdlaunch.launcher.attempt.orders import host_launch
 from hvdlaunch.launcher.attempt.output import RankOutput
+from hvdlaunch.launcher.attempt.overview import Overview
 from hvdlaunch.launcher.checks.ownership import Ownership
 from hvdlaunch.launcher.cluster.cluster import SIGNAL_STATUSES, Cluster, Timeout, Unheard
 from hvdlaunch.launcher.cluster.link import Lost
@@ -67,7 +68,9 @@ class Attempt:
         self._speaker = shares.Speaker(plan, console)
         self._dumps: dict[str, notices.Stacks] | None = None  # while they are coming in
         self.on_stacks: Callable[[str], None] = lambda text: None
+        self.on_point: Callable[[dict[str, Any]], None] = lambda point: None
         self.progress: dict[str, Any] = {}
+        self.overview = Overview(plan)
         self._store = store.Store()
         self._meetings = Meetings(cluster, plan)
         self._late_failures: set[int] = set()  # ranks that failed after training, and stop nobody
@@ -97,6 +100,7 @@ class Attempt:
                 stack.enter_context(mpi_world(self._cluster, self._plan, launches))
             for name, launch in launches.items():
                 self._cluster.send(name, orders.Start(launch))
+            stack.enter_context(keyboard.forwarding(self._cluster, self._plan))
             while self._hosts:
                 self._handle(*self._cluster.receive(self._deadline))
             self._await_signal()
@@ -177,7 +181,8 @@ class Attempt:
             self._ask_for_stacks()
 
     def _deadlock(self) -> tuple[int | None, str] | None:
-        if "deadlock" in self._plan.spec.skip_check or self.phase != "running":
+        spec = self._plan.spec
+        if "deadlock" in spec.skip_check or self.phase != "running" or spec.debug_rank is not None:
             return None
         stall, quiet = self._output.stalls.latest, self._monitor.quiet_seconds
         return self._deadlocks.find(stall, self._running, quiet)
@@ -195,7 +200,7 @@ class Attempt:
                 self._console.warn(mistakes.describe(mistake))
 
     def _is_stuck_at_exit(self) -> bool:
-        seconds = min(_STUCK_AT_EXIT_SECONDS, self._plan.spec.hang_timeout or math.inf)
+        seconds = min(_STUCK_AT_EXIT_SECONDS, self._plan.spec.patience or math.inf)
         has_returned = self._running and self._running <= self._returned
         return bool(has_returned) and self._monitor.quiet_seconds >= seconds
 
@@ -252,7 +257,7 @@ class Attempt:
             ranks, explanation = hangs.blame(
                 plan, dumps, self._monitor.frozen, self._joining, stalled, finished
             )
-            report = f"the job hung for {plan.spec.hang_timeout:g} s: {explanation}{stacks}"
+            report = f"the job hung for {plan.spec.patience:g} s: {explanation}{stacks}"
             self._fail(Hung(report), rank=next(iter(ranks), None))
 
     def _record(
@@ -272,6 +277,11 @@ class Attempt:
             self._monitor.on_step(rank, report)
             self.progress = self._monitor.progress()
             self._speaker.consider(self._monitor.window)
+            if not rank:
+                self.on_point(self._monitor.point(report))
+            return
+        if isinstance(report, reports.EpochEnded):
+            self.on_point({**vars(report), "is_epoch": True})
             return
         if isinstance(report, reports.NoiseScale):
             self._monitor.noise_scales.append(report)

@@ -185,6 +185,9 @@ def _failed(plan: LaunchPlan, culprit: RankEnd, victims: Sequence[RankEnd]) -> O
         host = next(each for each in plan.hosts if each.name == culprit.rank.host)
         hint = hint_for(culprit.last_output, host)
         fix = hint.fix.replace("HOSTS", fold(each.name for each in plan.hosts)) if hint else None
+        fix = fix and fix.replace("RANK", str(culprit.rank.rank))
+        if hint and "BdbQuit" in culprit.last_output and culprit.rank.rank == plan.spec.debug_rank:
+            report, fix = f"the debugger was quit in {culprit.rank}", None
         recurs = bool(hint and hint.recurs)
         if status == -signal.SIGKILL:
             fix = "the host may have run out of memory: see `dmesg` there, or run fewer ranks on it"

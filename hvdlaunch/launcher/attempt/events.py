@@ -51,6 +51,10 @@ class Hung(Message):
     """The script's own logic has caused it."""
 
 
+class Warned(Message):
+    text: str
+
+
 class Event(NamedTuple):
     what: Message
     """A notice from an agent, a report from a rank, or one of the launcher's decisions above."""

@@ -51,6 +51,12 @@ _HINTS = (
         "run `hvdlaunch setup` on that host, or set --python",
     ),
     Hint(
+        r"EOFError: EOF when reading a line|BdbQuit",
+        "only the rank that --debug-rank names gets the terminal's input: add --debug-rank RANK. "
+        "The others pass over breakpoint(), but not over input() or pdb.set_trace()",
+        recurs=True,
+    ),
+    Hint(
         r"unable to lock file|Unable to (synchronously )?create file.*(truncate|File exists)"
         r"|(NotFound|AlreadyExists)Error.*(_temp|\.tempstate|\.tmp)"
         r"|File(NotFound|Exists)Error.*_temp",
@@ -85,9 +91,18 @@ def hint_for(output: str, host: HostPlan) -> Hint | None:
     found = next((hint for hint in _HINTS if re.search(hint.pattern, output)), None)
     # An exception's message follows its traceback, whose lines quote code.
     message = re.split(r'^  File ".*\n(?:    .*\n)*', output, flags=re.MULTILINE)[-1]
-    if found or not ((host.keras or "").startswith("3.") and _OF_KERAS_2.search(message)):
+    if found:
         return found
     place = f"--python {host.facts.python}" if host.spec.is_local else "--hosts HOSTS"
+    if not ((host.keras or "").startswith("3.") and _OF_KERAS_2.search(message)):
+        missing = re.search(r"No module named '(\w+)", message)
+        fix = (
+            f"list the package that has {missing and missing[1]} in a file, and run "
+            f"`hvdlaunch setup --requirements FILE {place}`"
+            + "; --sync sends modules of your own"
+            * (not host.spec.is_local)
+        )
+        return missing and Hint("", fix, recurs=True)
     fix = (
         f"the script seems to be written for Keras 2, and has got Keras {host.keras}: run "
         f"`hvdlaunch setup --keras 2 {place}`"

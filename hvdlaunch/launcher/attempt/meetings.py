@@ -18,6 +18,7 @@ class Meetings:
     def __init__(self, cluster: Cluster, plan: LaunchPlan) -> None:
         self._cluster, self._size, self._host = cluster, plan.size, plan.hosts[0]
         self._is_on = plan.spec.auto and plan.size > 1
+        self._is_debugged = plan.spec.debug_rank is not None
         self.phases = dict.fromkeys(range(plan.size), Phase(0, False))
 
     def open(self) -> dict[str, str]:
@@ -42,5 +43,5 @@ class Meetings:
             self._cluster.send(self._host.name, RankGone(rank))
 
     def on_activity(self, idle_seconds: Iterable[tuple[int, float]]) -> None:
-        if self._is_on:
+        if self._is_on and not self._is_debugged:
             self._cluster.send(self._host.name, RanksIdle(list(idle_seconds)))

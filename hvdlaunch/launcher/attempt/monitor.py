@@ -10,6 +10,7 @@ from hvdlaunch.launcher.attempt.hangs import describe_ranks, warning_seconds
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.shared.protocol.notices import Pulse
 from hvdlaunch.shared.protocol.reports import NoiseScale, Step
+from hvdlaunch.shared.text import clock
 
 _ACTIVE_CORES = 0.05
 _ACTIVE_IO = 50_000  # bytes a second, which a loop that only logs stays below
@@ -20,7 +21,7 @@ _SLOW_REPORTS = 10
 
 
 def pulse_seconds(plan: LaunchPlan) -> float:
-    return max(0.25, min(5.0, (plan.spec.hang_timeout or 60) / 10, plan.spec.idle_warning / 10))
+    return max(0.25, min(5.0, (plan.spec.patience or 60) / 10, plan.spec.idle_warning / 10))
 
 
 class Monitor:
@@ -43,7 +44,7 @@ class Monitor:
 
     @property
     def hung(self) -> bool:
-        return 0 < self._plan.spec.hang_timeout <= self.quiet_seconds
+        return 0 < self._plan.spec.patience <= self.quiet_seconds
 
     @property
     def quiet_seconds(self) -> float:
@@ -112,7 +113,7 @@ class Monitor:
                 f"{plan.ranks[self.slow_rank]} is persistently slower, and the others wait for it"
             )
             found[f"once slow {self.slow_rank}"] = message
-        timeout = spec.hang_timeout
+        timeout = spec.patience
         if not timeout or not self._quiet:
             return found
         busy = [rank for rank, seconds in self._quiet.items() if seconds < warning_seconds(timeout)]
@@ -132,13 +133,26 @@ class Monitor:
             )
         return found
 
+    def point(self, report: Step) -> dict[str, Any]:
+        """Return what the run's curves get of rank 0's report."""
+        measured = self.window.shares
+        return {
+            "step": report.step,
+            "epoch": report.epoch or 0,
+            "values": {} if report.loss is None else {"loss": report.loss},
+            "rate": report.rate,
+            "per_second": report.lately_per_second,
+            "shares": measured and {name: round(v, 3) for name, v in measured._asdict().items()},
+        }
+
     def progress(self) -> dict[str, Any]:
         """Return the figures for the status line and for `hvdlaunch status`."""
         known: dict[str, Any] = {}
         if latest := self._latest:
             known["step"], known["loss"] = latest.step, latest.loss
             known["examples_per_second"] = latest.examples_per_second
-            known["seconds_left"] = latest.seconds_left
+            known["seconds_left"], known["done"] = latest.seconds_left, latest.done
+            known["epoch"], known["epochs"] = latest.epoch, latest.epochs
         known["gpu_percent"] = statistics.mean(self._gpu_use.values()) if self._gpu_use else None
         known["time_shares"] = (measured := self.window.shares) and measured._asdict()
         if self.noise_scales:
@@ -148,11 +162,11 @@ class Monitor:
 
 
 def describe_progress(state: str, progress: dict[str, Any]) -> str:
-    left = round(progress.get("seconds_left", 0))
     forms = {
+        "epoch": f"epoch {{}}/{progress.get('epochs')}",
         "step": "step {:,}",
         "loss": "loss {:.4g}",
-        "seconds_left": f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left",
+        "seconds_left": f"{clock(progress.get('seconds_left', 0))} left",
         "slow_rank": "rank {} is slow",
         "examples_per_second": "{:,.0f} examples/s",
         "gpu_percent": "GPUs {:.0f}%",

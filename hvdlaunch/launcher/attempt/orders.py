@@ -32,6 +32,7 @@ def host_launch(plan: LaunchPlan, host: HostPlan) -> HostLaunch:
             environment.rank_environment(plan, host, rank),
             gpu=rank.gpu.uuid if rank.gpu else None,
             cpus=cpus.get(rank.rank),
+            has_terminal=rank.rank == plan.spec.debug_rank,
         )
         for rank, command in rank_commands(plan, host)
     ]

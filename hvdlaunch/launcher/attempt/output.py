@@ -19,6 +19,7 @@ from hvdlaunch.shared.protocol.record import Message
 from hvdlaunch.shared.text import count
 
 _TAIL_BYTES = 4096
+_WARNING = re.compile(rb"^warning: (.*)", re.MULTILINE)
 
 
 class RankOutput:
@@ -40,6 +41,7 @@ class RankOutput:
         self._prefixes = [f"[{rank.host}:{rank.rank}] ".encode() for rank in plan.ranks]
         self._tails = [b""] * plan.size
         self._warned = False
+        self.on_warning: Callable[[str], None] = lambda text: None
         self.stalls = StallReader(stall_seconds(plan))
         for rank in plan.ranks:
             self._log(rank.rank, b"")
@@ -65,8 +67,11 @@ class RankOutput:
                 self._post(FatalOutput(rank, Refused(text, rule["fix"])))
         if message.stream == 2:
             lines = self.stalls.read(rank, lines)
+            for match in _WARNING.finditer(lines) if not rank and b"warning: " in lines else ():
+                self.on_warning(readable(match[1]).decode())
         if self._console and lines:
-            self._console.rank_output(self._prefixes[rank], message.stream, lines)
+            prefix = None if rank == self._plan.spec.debug_rank else self._prefixes[rank]
+            self._console.rank_output(prefix, message.stream, lines)
         if message.stream == 2:
             self._tails[rank] = (self._tails[rank] + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
 

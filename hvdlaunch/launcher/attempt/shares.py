@@ -15,7 +15,7 @@ from hvdlaunch.shared.protocol.reports import Step
 _REPORTS = 10
 _SETTLED = 5
 _MUCH_LOADING = 0.5
-_WORDS = {
+WORDS = {
     "data": "waiting for data",
     "compute": "computing",
     "exchange": "exchanging",
@@ -31,7 +31,7 @@ class Shares(NamedTuple):
 
 
 def describe(shares: Mapping[str, float]) -> str:
-    return ", ".join(f"{shares[name]:.0%} {words}" for name, words in _WORDS.items())
+    return ", ".join(f"{shares[name]:.0%} {words}" for name, words in WORDS.items())
 
 
 class Window:

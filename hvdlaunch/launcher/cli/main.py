@@ -18,10 +18,15 @@ from hvdlaunch.shared.text import printable, suggestion
 COMMANDS = {
     "train": "Run a job.",
     "plan": "Show what train would do, without starting a rank.",
+    "runs": "List the runs, with their rates and metrics.",
     "status": "Show how a run is doing.",
     "logs": "Print a run's output.",
     "stop": "Have a run save a checkpoint and stop.",
+    "resume": "Go on with a run.",
     "fetch": "Copy a run's results from its hosts.",
+    "report": "Write an HTML page that compares runs.",
+    "clean": "Remove runs, here and on their hosts.",
+    "exec": "Run a command once on each host.",
     "doctor": "Examine the hosts in depth.",
     "bench": "Measure throughput and scaling efficiency.",
     "sbatch": "Write a Slurm job script, and submit it.",
@@ -29,6 +34,7 @@ COMMANDS = {
     "schema": "Print the spec's JSON Schema.",
     "completion": "Print a shell's completion script.",
 }
+_ON_RUNS = ("runs", "status", "logs", "stop", "resume", "fetch", "report", "clean")
 
 
 class Commands(click.Group):
@@ -51,9 +57,8 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(
-            f"hvdlaunch.launcher.cli.{cmd_name}"
-        ).command
+        module = "hvdlaunch.launcher.cli." + "runs." * (cmd_name in _ON_RUNS) + cmd_name
+        command: click.Command = importlib.import_module(module).command
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hvdlaunch.errors import EXIT_UNAVAILABLE, LaunchError
-from hvdlaunch.launcher.cli.logs import show_output
+from hvdlaunch.launcher.cli.runs.logs import show_output
 from hvdlaunch.launcher.cluster.cluster import Interrupted
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.job.head import start_on_head

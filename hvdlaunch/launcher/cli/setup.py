@@ -19,6 +19,7 @@ from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec import values
 from hvdlaunch.launcher.spec.load import load_spec
 from hvdlaunch.launcher.spec.model import SOURCE_OPTIONS, HostSpec
+from hvdlaunch.launcher.tools.requirements import pinned_tensorflow
 from hvdlaunch.launcher.tools.setup import prove, provision
 
 _version = values.matching(r"\d+\.\d+(\.\d+)?", "a version", "write it as in 2.15")
@@ -34,9 +35,10 @@ _architectures = values.matching(
 @click.option(
     "--tensorflow",
     metavar="VERSION",
-    default=DEFAULT_TENSORFLOW,
-    show_default=True,
-    help="The TensorFlow to install where there is none.",
+    help=f"The TensorFlow to install where there is none. [default: {DEFAULT_TENSORFLOW}]",
+)
+@click.option(
+    "-r", "--requirements", metavar="FILE", help="Also install these packages, as pip -r would."
 )
 @click.option(
     "--gpu/--cpu", default=None, help="Build with CUDA and NCCL. [default: on a GPU host]"
@@ -51,11 +53,12 @@ _architectures = values.matching(
     help="The Keras that jobs in this environment get. [default: as before]",
 )
 def command(
-    tensorflow: str,
+    tensorflow: str | None,
     gpu: bool | None,
     cuda_arch: str,
     mpi: bool,
     keras: str | None = None,
+    requirements: str | None = None,
     **flags: Any,
 ) -> None:
     """Install TensorFlow, build Horovod for it, and prove that they work.
@@ -65,9 +68,12 @@ def command(
     listed = _architectures(values.Value(cuda_arch, "--cuda-arch")).replace(".", "")
     if listed and gpu is False:
         raise UsageError("--cuda-arch and --cpu contradict each other", "keep one of them")
-    version = _version(values.Value(tensorflow, "--tensorflow"))
+    pinned = requirements and pinned_tensorflow(requirements)
+    version = _version(values.Value(tensorflow or pinned or DEFAULT_TENSORFLOW, "--tensorflow"))
     cards = list(map(int, re.findall(r"\d+", listed)))
-    options = SetupOptions(version, True if listed else gpu, cards, mpi, int(keras or 0))
+    options = SetupOptions(
+        version, True if listed else gpu, cards, mpi, int(keras or 0), requirements
+    )
     chosen = given(flags)
     console = Console()
     try:

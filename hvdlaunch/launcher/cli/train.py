@@ -15,6 +15,7 @@ from hvdlaunch.launcher.job.detach import detach
 from hvdlaunch.launcher.job.requeue import Requeue
 from hvdlaunch.launcher.job.train import train
 from hvdlaunch.launcher.schedulers.slurm import allocation, batchjob
+from hvdlaunch.launcher.spec.model import JobSpec
 
 
 @click.command("train", cls=JobCommand)
@@ -25,13 +26,17 @@ def command(argv: tuple[str, ...], **flags: Any) -> int:
     bundled example is trained. In COMMAND, {rank}, {size}, {lr}, {batch_size}, {data.NAME} and
     {run_dir} are filled in for each rank.
     """
-    if allocation.is_extra_task(os.environ):
-        if os.environ["SLURM_PROCID"] == "1":
-            click.echo(
-                "warning: hvdlaunch needs no `srun`; only the first task runs the job", err=True
-            )
-        return 0
-    spec = spec_from(flags, argv)
+    return 0 if is_extra_task() else run_job(spec_from(flags, argv))
+
+
+def is_extra_task() -> bool:
+    is_extra = allocation.is_extra_task(os.environ)
+    if is_extra and os.environ["SLURM_PROCID"] == "1":
+        click.echo("warning: hvdlaunch needs no `srun`; only the first task runs the job", err=True)
+    return is_extra
+
+
+def run_job(spec: JobSpec) -> int:
     if spec.head:
         from hvdlaunch.launcher.cli.onhead import train_on_head
 

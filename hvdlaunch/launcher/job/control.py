@@ -6,6 +6,7 @@ Files, and not a socket, because a Slurm job is watched from a login node that s
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from typing import Any
@@ -20,6 +21,7 @@ from hvdlaunch.shared.protocol.orders import DumpStacks
 
 STOP_CAUSE = "`hvdlaunch stop`"
 _POLL_SECONDS = 0.25
+_PLAIN_LINE_SECONDS = 60
 
 
 class Control:
@@ -32,6 +34,7 @@ class Control:
         """What the launcher does while there is no attempt."""
         self.passes_stops = True
         self._dump_requests = self._read_dump_requests()
+        self._said = time.monotonic()
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
 
@@ -43,7 +46,7 @@ class Control:
     def __exit__(self, *_: object) -> None:
         self._over.set()
         self._thread.join(2)
-        self._console.show_status("")
+        self._console.show(None)
 
     def follow(self, attempt: Attempt | None) -> None:
         self._attempt = attempt
@@ -77,5 +80,19 @@ class Control:
             phase, progress = (attempt.phase, attempt.progress) if attempt else (self.phase, {})
             if phase != last_phase or time.monotonic() - published >= LIVE_SECONDS:
                 published, last_phase = time.monotonic(), phase
-                self._console.show_status(describe_progress(phase, progress))
+                if attempt:
+                    progress = progress | {
+                        "hosts": attempt.overview.hosts(attempt.events, progress)
+                    }
                 self._run.publish(phase, progress)
+                self._show(phase, progress)
+
+    def _show(self, phase: str, progress: dict[str, Any]) -> None:
+        if self._console.is_live:
+            from hvdlaunch.launcher import liveview
+
+            render = functools.partial(liveview.render, phase, progress)
+            self._console.show(None if self._over.is_set() else render)
+        elif "step" in progress and time.monotonic() - self._said >= _PLAIN_LINE_SECONDS:
+            self._said = time.monotonic()
+            self._console.say(describe_progress(phase, progress))

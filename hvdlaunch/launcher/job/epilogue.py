@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Sequence
 
 from hvdlaunch.launcher.attempt import mistakes, noise
 from hvdlaunch.launcher.attempt.events import Outcome, messages_in
 from hvdlaunch.launcher.job.restarts import FinishedAttempt
+from hvdlaunch.launcher.plan.commands import CALLER
+from hvdlaunch.launcher.runs.paths import is_in_runs
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.shared.protocol.reports import Checkpointing, Mistake, NoiseScale, Saved
 
@@ -24,13 +27,16 @@ def epilogue(
         if mistake.message not in outcome.report:
             text += "\n  warning: " + mistakes.describe(mistake).replace("\n", "\n  ")
     if outcome.state == "stopped":
-        where = (
-            f"--run-dir {spec.run_dir}" if spec.run_dir else f"--name {os.path.basename(folder)}"
-        )
         saves = spec.trainer or spec.auto or any(attempt.has(Checkpointing) for attempt in history)
         how = "To resume" if saves else "If the script can resume from checkpoints of its own"
-        text += f"\n  {how}, run the same command with {where}"
-        text += " and without --fresh" * spec.fresh
+        name = spec.run_dir or os.path.basename(folder)
+        again = f"the same command with {'--run-dir' if spec.run_dir else '--name'} {name}"
+        again += " and without --fresh" * spec.fresh
+        is_plain = not spec.hosts[0].slurm and spec.command[: len(CALLER)] != CALLER
+        name = spec.name or (os.path.basename(folder) if is_in_runs(folder) else name)
+        text += (
+            f"\n  {how}, run {again}" + f", or `hvdlaunch resume {shlex.quote(name)}`" * is_plain
+        )
     saved = [
         (attempt, event.what.path, event.time)
         for attempt in history

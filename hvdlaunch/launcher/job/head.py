@@ -33,7 +33,6 @@ from hvdlaunch.launcher.prepare.project import project_files
 from hvdlaunch.launcher.prepare.sync import sync
 from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
-from hvdlaunch.launcher.spec.presets import Preset
 from hvdlaunch.launcher.transport.bootstrap import workdir_of
 from hvdlaunch.shared.protocol.questions import StartDetachedLauncher
 
@@ -130,13 +129,7 @@ def _for_the_head(spec: JobSpec, run_dir: str) -> dict[str, Any]:
 
 def main() -> None:
     """Run the launcher on the head."""
-    fields = json.load(sys.stdin)
-    hosts, given = tuple(map(HostSpec.from_json, fields["hosts"])), frozenset(fields["given"])
-    fields |= {
-        name: tuple(fields[name]) for name in ("command", "notes", "mpi_args", "cooldown_range")
-    }
-    trainer = fields["trainer"] and Preset(**fields["trainer"])
-    spec = JobSpec(**fields | {"hosts": hosts, "given": given, "trainer": trainer})
+    spec = JobSpec.from_json(json.load(sys.stdin))
     os.chdir(os.path.expanduser("~"))
     os.environ.pop("SSH_AUTH_SOCK", None)  # A forwarded agent ends with the user's login.
     release_terminal = detach()

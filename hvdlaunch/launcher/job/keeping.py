@@ -84,31 +84,40 @@ def keep_results(
             )
 
 
-def warn_of_unsafe_results(cluster: Cluster, plan: LaunchPlan, console: Console) -> None:
-    """Look for results without a copy that earlier runs of this script have left."""
+def warn_of_shared_results(
+    cluster: Cluster, plan: LaunchPlan, run: RunDirectory, console: Console
+) -> None:
+    """Look at the files that other runs of this script have left, and that are still there."""
     records = glob.glob(RunPaths(os.path.join(RUNS, "*")).results)
     with contextlib.suppress(OSError):
         records = sorted(records, key=os.path.getmtime)[-_RECENT_RUNS:]
+    own = results.read(run.paths, plan.run.id) or {}
     for paths in (RunPaths(os.path.dirname(path)) for path in records):
-        earlier = results.read(paths, script=_script(plan)) or {}
-        if not earlier or results.read(paths, plan.run.id):
+        theirs, name = results.read(paths, script=_script(plan)), os.path.basename(paths.root)
+        if not theirs or results.read(paths, plan.run.id):
             continue
-        for host in plan.hosts:
-            unsafe = {
-                path: each
-                for path, each in earlier.get(host.name, {}).items()
-                if not (each.is_kept or _is_fetched(paths, host, path))
-            }
-            question = {host.name: ExamineFiles(list(unsafe), reads=False)}
-            now = cluster.ask(question)[host.name] if unsafe else {}
-            if left := {
-                path: each for path, each in unsafe.items() if now[path].stamp == each.stamp
-            }:
-                name = os.path.basename(paths.root)
+        for host in (host for host in plan.hosts if host.name in theirs):
+            files = theirs[host.name]
+            unsafe = [p for p in files if not (files[p].is_kept or _is_fetched(paths, host, p))]
+            if left := _still_there(cluster, host, {path: files[path] for path in unsafe}):
                 console.warn(
                     f"{_describe(left, host)} is the run {name}'s only copy, and this run may "
                     f"overwrite it\n  fix: press Ctrl-C, and {_fix(name, host)}"
                 )
+            taken = files.keys() & own.get(host.name, {}).keys()
+            if left := _still_there(cluster, host, {path: files[path] for path in sorted(taken)}):
+                copies = RunPaths(host.run_dir).kept(plan.run.id, host.name)
+                console.warn(
+                    f"{_describe(left, host)} is now the run {name}'s, and no longer this run's"
+                    f"\n  fix: if the script goes on from it, press Ctrl-C and copy it back from "
+                    f"{copies}"
+                )
+
+
+def _still_there(cluster: Cluster, host: HostPlan, files: dict[str, Result]) -> dict[str, Result]:
+    question = {host.name: ExamineFiles(list(files), reads=False)}
+    now = cluster.ask(question)[host.name] if files else {}
+    return {path: each for path, each in files.items() if now[path].stamp == each.stamp}
 
 
 def _is_fetched(paths: RunPaths, host: HostPlan, path: str) -> bool:

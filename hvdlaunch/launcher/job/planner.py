@@ -12,7 +12,8 @@ from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.launcher.attempt.attempt import Attempt
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
-from hvdlaunch.launcher.job import keeping, restarts, sizes, start
+from hvdlaunch.launcher.job import keeping, moving, restarts, sizes, start
+from hvdlaunch.launcher.job.calling import Call
 from hvdlaunch.launcher.job.pool import Pool, slots_in
 from hvdlaunch.launcher.job.restarts import FinishedAttempt
 from hvdlaunch.launcher.plan.describe import summary, table
@@ -31,8 +32,14 @@ _MOST_TRIES = 3
 
 class Planner:
     def __init__(
-        self, spec: JobSpec, run: RunDirectory, cluster: Cluster, console: Console
+        self,
+        spec: JobSpec,
+        run: RunDirectory,
+        cluster: Cluster,
+        console: Console,
+        call: Call | None,
     ) -> None:
+        self._call = call
         self._spec, self._run, self._cluster, self._console = spec, run, cluster, console
         self.history: list[FinishedAttempt] = []
         self._pool = Pool(spec, console)
@@ -46,7 +53,7 @@ class Planner:
         plan = start.plan_job(cluster, spec, self._run.identity, sync_console=self._console)
         if stale := stale_script(plan):
             self._console.warn(stale)
-        keeping.warn_of_unsafe_results(cluster, plan, self._console)
+        keeping.warn_of_shared_results(cluster, plan, self._run, self._console)
         plan = self._begin(plan)
         if spec.is_elastic:
             leave_a_mark(cluster, plan, self._mark)
@@ -166,6 +173,10 @@ class Planner:
             console.write("\n".join(table(plan)))
         start.make_run_folders(self._cluster, plan)
         checksums = start.stage(self._cluster, plan, console)
+        if self._call:
+            self._call.stage(self._cluster, plan)
+        if not self.history:
+            moving.bring_along(self._cluster, plan, run, console)
         for name, path in (plan.spec.data | plan.spec.eval_data).items():
             if run.last_checksums.get(name, checksums[name]) != checksums[name]:
                 console.warn(f"{path} has changed since the run's last attempt")

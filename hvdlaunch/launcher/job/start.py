@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from hvdlaunch.errors import HostError
+from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.launcher.attempt.orders import preload
 from hvdlaunch.launcher.checks.preflight import enforce, preflight
 from hvdlaunch.launcher.cluster.cluster import Cluster, Problems, folded
@@ -30,6 +30,7 @@ from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.launcher.transport import bundle
 from hvdlaunch.shared.protocol.questions import HasBundle, MakeFolder
+from hvdlaunch.shared.text import count
 
 
 @contextlib.contextmanager
@@ -44,10 +45,13 @@ def claimed(spec: JobSpec, console: Console, log: DebugLog | None = None) -> Ite
         except HostError as error:
             console.warn(f"the run may still be live on its head: {error.message}")
         run = RunDirectory(spec, log)
-    run.warn = console.warn
+    run.warn, console.on_warning = console.warn, run.log_warning
     with contextlib.closing(run):
         run.claim()
-        yield run
+        try:
+            yield run
+        finally:
+            console.on_warning = lambda text: None
 
 
 def plan_job(
@@ -79,6 +83,11 @@ def plan_job(
 
 def check(cluster: Cluster, plan: LaunchPlan, console: Console) -> None:
     """Raise if a check fails. The hosts begin to import TensorFlow meanwhile."""
+    if (plan.spec.debug_rank or 0) >= plan.size:
+        raise UsageError(
+            f"--debug-rank {plan.spec.debug_rank}: the job has {count(plan.size, 'rank')}",
+            "ranks count from 0",
+        )
     preload(cluster, plan)
     for warning in enforce(preflight(plan), plan.spec.skip_check):
         console.warn(warning)

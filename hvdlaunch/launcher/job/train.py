@@ -17,11 +17,13 @@ from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.job import keeping, memory, restarts, start
+from hvdlaunch.launcher.job.calling import Call
 from hvdlaunch.launcher.job.control import Control
 from hvdlaunch.launcher.job.epilogue import epilogue
 from hvdlaunch.launcher.job.planner import Planner
 from hvdlaunch.launcher.job.requeue import Requeue, unless_stalled
 from hvdlaunch.launcher.plan.model import LaunchPlan
+from hvdlaunch.launcher.runs.curves import CurveWriter
 from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.launcher.schedulers.slurm import batchjob
 from hvdlaunch.launcher.spec.model import JobSpec
@@ -35,15 +37,17 @@ def train(
     on_start: Callable[[str], None] = lambda folder: None,
     on_end: Callable[[Outcome], None] = lambda outcome: None,
     requeue: Requeue | None = None,
+    call: Call | None = None,
 ) -> Outcome:
     """Run the job. Raise if no rank could start; otherwise `on_start` gets the run's folder.
 
     `on_end` comes before --on-finish, which may take long.
     """
     log = DebugLog(spec.debug)
+    console.is_live &= spec.debug_rank is None
     with log.catching_bugs(), start.claimed(spec, console, log) as run:
         with Cluster(log) as cluster, Control(run, cluster, console) as control:
-            job = _Job(spec, run, cluster, control, console)
+            job = _Job(spec, run, cluster, control, console, call)
             outcome = job.run(on_start)
             if job.history:
                 keeping.keep_results(cluster, run, job.history, console)
@@ -62,11 +66,17 @@ def train(
 
 class _Job:
     def __init__(
-        self, spec: JobSpec, run: RunDirectory, cluster: Cluster, control: Control, console: Console
+        self,
+        spec: JobSpec,
+        run: RunDirectory,
+        cluster: Cluster,
+        control: Control,
+        console: Console,
+        call: Call | None,
     ) -> None:
         self._spec, self._run, self._cluster = spec, run, cluster
-        self._control, self._console = control, console
-        self._planner = Planner(spec, run, cluster, console)
+        self._control, self._console, self._call = control, console, call
+        self._planner = Planner(spec, run, cluster, console, call)
         self.history = self._planner.history
         self.has_started = False
 
@@ -78,7 +88,10 @@ class _Job:
                 self.has_started = True
                 self._console.say(f"logs are in {self._run.paths.attempt(plan.run.attempt)}")
                 on_start(self._run.path)
-                return self._attempts(plan)
+                outcome = self._attempts(plan)
+                if self._call:
+                    self._call.collect(self._cluster, self.history[-1].plan, outcome)
+                return outcome
         except Interrupted as stop:
             return Outcome("stopped", stop.status, stop.message, cause=stop.cause)
         except LaunchError as error:
@@ -142,6 +155,8 @@ class _Job:
         output = RankOutput(plan, paths, self._console, self._cluster.post)
         on_event = functools.partial(keeping.on_event, self._cluster, plan, self._run)
         attempt = Attempt(self._cluster, plan, self._console, output, on_event)
+        output.on_warning = self._run.log_warning
+        attempt.on_point = CurveWriter(paths.curves(plan.run.attempt)).add
         self._control.follow(attempt)
         with self._planner.watching(plan, attempt):
             outcome = attempt.run()

@@ -13,6 +13,8 @@ from hvdlaunch.shared.invocation import program_of
 _INTERPRETERS = ("python", "python3")
 BUNDLED = "<hvdlaunch>/hvdlaunch/rank/example/"
 """A script in this folder is run from each host's bundle."""
+CALLER = ("python", "-m", "hvdlaunch.rank.calling")
+"""How the command begins that runs a function."""
 
 
 def uses_job_interpreter(command: Sequence[str]) -> bool:

@@ -52,14 +52,15 @@ def check_variables(spec: JobSpec) -> None:
 
 def stall_seconds(plan: LaunchPlan) -> int:
     """Horovod takes up to four of these to name missing ranks, which we need within a minute."""
-    return round(min(9, max(1, (plan.spec.hang_timeout or 60) / 5)))
+    return round(min(9, max(1, (plan.spec.patience or 60) / 5)))
 
 
 def host_defaults(plan: LaunchPlan, host: HostPlan) -> dict[str, str]:
     """Return the variables that apply only if neither the user nor the host has set them."""
-    hang = plan.spec.hang_timeout or _GLOO_TIMEOUT_SECONDS * 100
+    hang = plan.spec.patience or _GLOO_TIMEOUT_SECONDS * 100
     defaults = {
         "PYTHONUNBUFFERED": "1",
+        "PYTHONBREAKPOINT": "hvdlaunch.rank.hook.debugger.refuse",
         "HOROVOD_GLOO_TIMEOUT_SECONDS": str(
             round(max(_GLOO_TIMEOUT_SECONDS, min(3 * hang, 10**6)))
         ),
@@ -132,7 +133,12 @@ def rank_environment(plan: LaunchPlan, host: HostPlan, rank: RankPlan) -> dict[s
             "SLURM_NTASKS": plan.size,
             "SLURM_CPUS_PER_TASK": max(1, host.spec.slurm.cpus // len(host.ranks)),
         }
+    debugger = {}
+    if plan.spec.debug_rank is not None:  # The others pass over a breakpoint, and wait further on.
+        own = host.spec.env.get("PYTHONBREAKPOINT", "pdb.set_trace")
+        debugger["PYTHONBREAKPOINT"] = own if rank.rank == plan.spec.debug_rank else "0"
     return {
+        **debugger,
         **{name: str(value) for name, value in slurm.items()},
         **{variable(name): value for name, value in rank_values(plan, host, rank).items()},
         **{f"HOROVOD_{place.upper()}": str(getattr(rank, place)) for place in _PLACES},

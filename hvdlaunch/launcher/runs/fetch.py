@@ -12,6 +12,7 @@ from hvdlaunch.errors import HostError, UsageError
 from hvdlaunch.launcher.cluster import transfer
 from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.runs import results
+from hvdlaunch.launcher.runs.mirror import LOGIN_SECONDS
 from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.runs.reader import Run
 from hvdlaunch.shared import owned
@@ -21,7 +22,6 @@ from hvdlaunch.shared.protocol.questions import ExamineFiles, FileFacts, ListFil
 from hvdlaunch.shared.text import count
 from hvdlaunch.shared.trees import place_under
 
-LOGIN_SECONDS = 12
 _ROUNDS = 3
 _CHANGED = "it kept changing while it was copied"
 

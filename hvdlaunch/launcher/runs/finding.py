@@ -38,7 +38,9 @@ def _is_named(run: Run, name: str | None) -> bool:
     return False
 
 
-def known_runs(name: str | None = None, everywhere: bool = False) -> list[Run]:
+def known_runs(
+    name: str | None = None, everywhere: bool = False, or_others: bool = True
+) -> list[Run]:
     """Return this directory's runs, or all if it has none of that name. The latest is first."""
     named = [run for run in map(Run, _folders()) if _is_named(run, name)]
     starts = {run: run.last_start() for run in named if run.exists}
@@ -48,7 +50,7 @@ def known_runs(name: str | None = None, everywhere: bool = False) -> list[Run]:
         if _is_in_this_project(run.folder) or directory == _here()
     ]
     was_here = any(_is_in_this_project(run.folder) for run in named)
-    chosen = starts if everywhere or not (own or was_here) else own
+    chosen = starts if everywhere or (or_others and not (own or was_here)) else own
     return sorted(chosen, key=lambda run: starts[run][0], reverse=True)
 
 

@@ -56,8 +56,8 @@ def already_running(folder: str, where: str = "") -> UsageError:
 
 
 class Hold:
-    def __init__(self, paths: RunPaths) -> None:
-        """Take the locks, or raise."""
+    def __init__(self, paths: RunPaths, needs_room: bool = True) -> None:
+        """Take the locks, or raise. Without `needs_room`, a full disk is no reason to."""
         self._paths, self._spare = paths, paths.spare()
         self._locks: list[IO[bytes]] = []
         self._saved: dict[str, tuple[Locate, bytes, int]] = {}
@@ -68,7 +68,8 @@ class Hold:
         try:
             with contextlib.suppress(OSError):
                 self._lock(self._spare)
-            self._lock(paths)
+            with contextlib.suppress(*[OSError] * (not needs_room)):
+                self._lock(paths)
         except (OSError, UsageError) as error:
             self._unlock()
             raise (self.refusal(error) if isinstance(error, OSError) else error) from None

@@ -16,7 +16,7 @@ from hvdlaunch.launcher.spec.model import HostSpec
 from hvdlaunch.shared import owned
 from hvdlaunch.shared.protocol.questions import FindLauncher, ListSizes
 
-_LOGIN_SECONDS = 12
+LOGIN_SECONDS = 12
 
 
 def open_run(name: str | None) -> contextlib.AbstractContextManager[Run]:
@@ -30,7 +30,7 @@ def reaching(run: Run) -> Iterator[Run]:
         yield run
         return
     with Cluster() as cluster:
-        cluster.connect([HostSpec.from_json(pointer["login"])], _LOGIN_SECONDS)
+        cluster.connect([HostSpec.from_json(pointer["login"])], LOGIN_SECONDS)
         mirror = _Mirror(run.folder, cluster, pointer)
         mirror.refresh()
         yield mirror

@@ -8,7 +8,7 @@ import re
 from typing import Literal
 
 from hvdlaunch.shared import owned
-from hvdlaunch.shared.checkpoint_names import AUTO_FOLDER
+from hvdlaunch.shared.checkpoint_names import AUTO_FOLDER, NAME_PATTERN
 
 RUNS = os.path.join(".hvdlaunch", "runs")
 Request = Literal["stop", "dump"]
@@ -72,7 +72,8 @@ class RunPaths:
         self.shards = os.path.join(root, "shards")
         self.preset_config = os.path.join(self.shards, "hvdlaunch-preset.yml")
         self.disk_mark = os.path.join(self.shards, "hvdlaunch-mark")
-        self.auto_checkpoints = os.path.join(root, AUTO_FOLDER)
+        self.function = os.path.join(self.shards, "hvdlaunch-function")
+        self.pickler = os.path.join(self.shards, "hvdlaunch-pickler.zip")
 
     @classmethod
     def on_disk(cls, root: str) -> RunPaths:
@@ -132,12 +133,19 @@ class RunPaths:
         tail = "/".join(parts[first:])
         return os.path.join(self.shard_folder(name, rank), tail if tail.strip(".") else "files")
 
+    def returned(self, attempt: str, rank: str) -> str:
+        return os.path.join(self.shards, f"hvdlaunch-returned.{attempt}.{rank}")
+
     def fetched_from(self, host: str) -> str:
         return os.path.join(self.fetched, host)
 
     @property
     def own_files(self) -> str:
         return _OWN if self.is_apart else f"{_OWN}|{_OWN_UNLESS_APART}"
+
+    @property
+    def removable_files(self) -> str:
+        return rf"{self.own_files}|{AUTO_FOLDER}/(.+/)?({NAME_PATTERN}|\.partial-[^/]+)"
 
     def is_own(self, relative: str) -> bool:
         """Tell hvdlaunch's own files from those that the job or the user wrote into the folder."""

@@ -35,7 +35,6 @@ _RECORD = {
     "saved?": _NUMBER,
     "launcher?": _LAUNCHER_SHAPE,
     "spec?": {"hosts": [{"name": str}], "command": [str], "given": [str]},
-    "options?": dict,
 }
 PLAN = {
     "ranks": [{"rank": int, "host": str}],

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hvdlaunch import __version__
-from hvdlaunch.launcher.attempt.events import Event, Outcome
+from hvdlaunch.launcher.attempt.events import Event, Outcome, Warned
 from hvdlaunch.launcher.debug import DebugLog
 from hvdlaunch.launcher.masking import masked
 from hvdlaunch.launcher.plan.describe import as_json
@@ -29,6 +29,7 @@ LIVE_SECONDS = 1.0
 _KEPT_RATES = 32
 _RESERVE_BYTES = 8192  # so that the run's end can be written on a full disk
 _SHORT_REPORT = 1000
+_MOST_WARNINGS = 200
 
 
 class RunDirectory:
@@ -54,6 +55,8 @@ class RunDirectory:
         self.whole_path = os.path.abspath(self.path)
         self.paths = RunPaths.on_disk(self.path)
         self._hold: Hold | None = None
+        self._warnings: list[Event] = []
+        self._warnings_seen = 0
         self._has_begun = self._has_ended = self._has_warned = False
         self._stored = read_record(self.paths)
         self._head_pointer: dict[str, Any] | None = None
@@ -221,6 +224,7 @@ class RunDirectory:
     def begin(self, plan: LaunchPlan, checksums: dict[str, str | None]) -> None:
         attempt: dict[str, Any] = {
             "started": time.time(),
+            "run": plan.run.id,
             "hvdlaunch": __version__,
             "data": checksums,
         }
@@ -250,6 +254,8 @@ class RunDirectory:
             trainer=plan.trainer and plan.trainer.memory,
         )
         self._save_record()
+        while self._warnings:
+            self.log(self._warnings.pop(0))
 
     def log(self, event: Event) -> None:
         if isinstance(event.what, Checkpointed):
@@ -261,6 +267,13 @@ class RunDirectory:
             rates = [*self._record.get("rates", ()), [self._size, event.what.rate]]
             self._record["rates"] = rates[-_KEPT_RATES:]
         stored.append_line(self.paths.events(self._attempt), event.as_json())
+
+    def log_warning(self, text: str) -> None:
+        """Those from before the first attempt are stored with it. Any thread may call this."""
+        self._warnings_seen += 1
+        if self._warnings_seen <= _MOST_WARNINGS:
+            event = Event(Warned(masked(text[:_SHORT_REPORT])), time.time())
+            (self.log if self._has_begun else self._warnings.append)(event)
 
     def end(self, outcome: Outcome) -> None:
         self._record["attempts"][-1].update(outcome._asdict(), ended=time.time())

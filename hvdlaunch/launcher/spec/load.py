@@ -100,7 +100,7 @@ def load_spec(
             )
         spec = dataclasses.replace(spec, host_defaults=host(this_machine._replace(name="*")))
     spec = _with_preset(spec)
-    _check_combinations(spec)
+    check_combinations(spec)
     return spec
 
 
@@ -172,7 +172,7 @@ def _entries(sources: Sources, folder: str) -> list[hosts.Entry]:
     return hosts.listed(lists[0]) if lists else []
 
 
-def _check_combinations(spec: JobSpec) -> None:
+def check_combinations(spec: JobSpec) -> None:
     names = [name.upper() for name in (*spec.data, *spec.eval_data)]
     if doubled := next((name for name in names if names.count(name) > 1), None):
         raise UsageError(
@@ -183,6 +183,8 @@ def _check_combinations(spec: JobSpec) -> None:
         raise UsageError(
             "a Slurm job would end as soon as its launcher had detached", "leave out --detach"
         )
+    if spec.debug_rank is not None and (spec.detach or spec.head):
+        raise UsageError("--debug-rank needs this terminal", "leave out --detach and --head")
     if spec.mpi_args and (spec.controller != "mpi" or spec.hosts[0].slurm):
         raise UsageError(
             "--mpi-args is for mpirun, which runs only under --controller mpi and outside Slurm",

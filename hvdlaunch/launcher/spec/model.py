@@ -83,7 +83,8 @@ class HostSpec:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> HostSpec:
         indices, *rest = fields["gpus"]
-        return cls(**{**fields, "gpus": GpuChoice(indices and tuple(indices), *rest)})
+        gpus, node = GpuChoice(indices and tuple(indices), *rest), fields.get("slurm")
+        return cls(**{**fields, "gpus": gpus, "slurm": node and SlurmNode(*node)})
 
     @property
     def is_local(self) -> bool:
@@ -319,6 +320,9 @@ class JobSpec:
     debug: bool = option(
         values.switch, None, "Log what the launcher and the agents do.", default=False
     )
+    debug_rank: int | None = option(
+        values.integer(0), "N", "Give this rank the terminal's input, so that breakpoint() works."
+    )
     mpi_args: tuple[str, ...] = option(
         readers.command, "LINE", "More options for mpirun.", default=(), hidden=True
     )
@@ -326,6 +330,24 @@ class JobSpec:
         values.word, "DIR", "Also write DIR/rank.N/stdout and stderr.", hidden=True
     )
     verbose: bool = option(values.switch, None, "Print the plan.", default=False, hidden=True)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> JobSpec:
+        """Undo `dataclasses.asdict` and JSON. Options that came later get their defaults."""
+        plain: dict[str, Any] = {
+            key: tuple(each) if isinstance(each, list) else each for key, each in fields.items()
+        }
+        defaults, trainer = fields.get("host_defaults"), fields["trainer"]
+        plain["hosts"] = tuple(map(HostSpec.from_json, fields["hosts"]))
+        plain["host_defaults"] = defaults and HostSpec.from_json(defaults)
+        plain["trainer"] = trainer and Preset(**trainer)
+        plain["given"] = frozenset(fields["given"])
+        return cls(**plain)
+
+    @property
+    def patience(self) -> float:
+        """Return the seconds after which an idle job has hung, or 0. A debugger may take any."""
+        return self.hang_timeout if self.debug_rank is None else 0.0
 
     @property
     def is_elastic(self) -> bool:

@@ -15,6 +15,7 @@ from hvdlaunch.launcher.cluster.cluster import Cluster
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
+from hvdlaunch.launcher.tools import requirements
 from hvdlaunch.launcher.tools.internal_job import run_internal_job
 
 
@@ -33,6 +34,9 @@ def provision(spec: JobSpec, options: SetupOptions, console: Console) -> list[Ho
         )
         for host in spec.hosts
     ]
+
+    if options.requirements:
+        options = options._replace(requirements=requirements.send(spec, options.requirements))
 
     def stage(name: str, where: Sequence[HostSpec]) -> dict[str, Any]:
         command = ("python", "-m", "hvdlaunch.host.install.onhost", name, json.dumps(options))

@@ -109,6 +109,7 @@ def run_epochs(
         if validate and _is_due(epoch.number + 1, arguments.validation_freq):
             logs.update({"val_" + name: value for name, value in validate().items()})
         listeners.on_epoch_end(epoch.number, logs)
+        loop.logs = logs
         agree_on_stopping(model, loop)
         has_begun = is_trained = False
     if setting("bench"):  # What follows would save a model that was not meant to be trained.

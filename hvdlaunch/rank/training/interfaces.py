@@ -15,6 +15,9 @@ class Trainee(Protocol):
     step: int
     group: int
 
+    @property
+    def learning_rate(self) -> float: ...
+
     def synchronise(self) -> None: ...
 
     def restore(self, snapshot: Snapshot, path: Optional[str]) -> None: ...

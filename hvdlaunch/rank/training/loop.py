@@ -5,7 +5,7 @@ At each boundary between updates it checks the guards, saves what is due, and dr
 
 import copy
 import time
-from typing import TYPE_CHECKING, Any, Callable, Iterator, List, NamedTuple, Optional
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Mapping, NamedTuple, Optional
 
 from hvdlaunch.errors import EXIT_DRAINED
 from hvdlaunch.rank.hook import channel
@@ -59,6 +59,8 @@ class Loop:
         """A script's loop leaves each batch's loss here."""
         self.status: Optional[StepStatus] = None
         """`fit` syncs inside its step, where that overlaps the gradients, and leaves this here."""
+        self.logs: Mapping[str, Any] = {}
+        """`fit` leaves each epoch's metrics here."""
         self.stopped = False
         self.extenders: List[Callable[[Snapshot, bool], None]] = [feed.remember]
         """Each adds to a snapshot. The second argument tells whether this rank writes it."""
@@ -129,7 +131,10 @@ class Loop:
             number, done, has_trained = feed.position["epoch"], feed.steps_done(), True
             left = feed.steps and (end - number) * feed.steps - done
             self._trainee.reseed(self.batch)
-            yield Epoch(number, done, self._steps(left))
+            yield Epoch(number, done, self._steps(left, first, end))
+            if state.job.is_chief:
+                trainee = self._trainee
+                self._progress.end_epoch(trainee.step, number + 1, self.logs, trainee.learning_rate)
             self._epoch_end_seconds = time.monotonic() - self._batches_ended
             feed.next_epoch()
             self._end_epoch(is_last=number + 1 >= end or self.stopped)
@@ -165,7 +170,21 @@ class Loop:
     def _wants_drain(self) -> bool:
         return bool(self._checkpoint) and self._signals.requested
 
-    def _steps(self, left: Optional[int]) -> Iterator[Any]:
+    def _report(self, status: StepStatus, left: Optional[int], first: int, end: int) -> None:
+        number, steps = self._feed.position["epoch"], self._feed.steps
+        epochs_left = end - number if left is None or not steps else left / steps
+        known = reports.Step(
+            self._trainee.step,
+            waiting=0.0,
+            loss=status.logs.get("loss"),
+            epoch=number + 1,
+            epochs=end,
+            done=1 - epochs_left / max(1, end - first),
+            rate=self._trainee.learning_rate if state.job.is_chief else None,
+        )
+        self._progress.report(known, left)
+
+    def _steps(self, left: Optional[int], first: int, end: int) -> Iterator[Any]:
         trainee, asked = self._trainee, time.monotonic()
         for work, steps, updates in self._feed.executions():
             self.loss, self.status, loaded = 0.0, None, time.monotonic()
@@ -176,7 +195,8 @@ class Loop:
                 self.check(status)
             self.batch, left = self.batch + steps, left and left - steps
             self._progress.add(steps, loaded - asked, time.monotonic() - asked, status)
-            self._progress.report(trainee.step, left, status.logs.get("loss"))
+            if self._progress.is_due:
+                self._report(status, left, first, end)
             if updates:
                 self._count(updates, status)
             if self.stopped:

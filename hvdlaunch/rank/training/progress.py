@@ -1,7 +1,8 @@
 """Report a rank's steps, and where their time goes, to the launcher about once a second."""
 
 import time
-from typing import Optional
+from numbers import Real
+from typing import Any, Mapping, Optional
 
 from hvdlaunch.rank.hook import channel
 from hvdlaunch.rank.training.step_status import StepStatus
@@ -19,11 +20,14 @@ class Progress:
         """For how long the last execution waited for collectives. The next one tells why."""
         self._examples = examples_per_batch
         self._first: Optional[float] = None
-        self._reported, self._batches = 0.0, 0
+        self._reported, self._batches, self._batches_reported = 0.0, 0, 0
+        self._loss, self._losses = 0.0, 0
         self._last = 0.0, 0.0
         self._seconds = [0.0] * 4  # since the last report: in all, loading, exchanging, waiting
 
     def add(self, steps: int, loading: float, seconds: float, status: StepStatus) -> None:
+        if "loss" in status.logs:
+            self._loss, self._losses = self._loss + status.logs["loss"], self._losses + 1
         if self._first is None:
             self._first = self._reported = time.monotonic()
             return
@@ -32,16 +36,19 @@ class Progress:
         self._seconds = [total + part for total, part in zip(self._seconds, parts)]
         self._last, self.blocked = (seconds, loading), min(status.blocked, seconds - loading)
 
-    def report(self, step: int, batches_left: Optional[int], loss: Optional[float]) -> None:
+    @property
+    def is_due(self) -> bool:
+        return bool(self._batches) and time.monotonic() - self._reported >= _SECONDS
+
+    def report(self, known: reports.Step, batches_left: Optional[int]) -> None:
+        """Add the figures of time to what the loop knows."""
         now, (seconds, loading, exchanging, waiting) = time.monotonic(), self._seconds
-        if now - self._reported < _SECONDS or not self._batches or self._first is None:
-            return
-        seconds_each = (now - self._first) / self._batches
+        seconds_each = (now - (self._first or 0.0)) / self._batches
+        lately = (self._batches - self._batches_reported) / (now - self._reported)
         channel.report(
-            reports.Step(
-                step=step,
-                loss=loss,
+            known.replace(
                 examples_per_second=self._examples and self._examples / seconds_each,
+                lately_per_second=self._examples and self._examples * lately,
                 seconds_left=None if batches_left is None else batches_left * seconds_each,
                 seconds=seconds,
                 loading=seconds and loading / seconds,
@@ -49,4 +56,15 @@ class Progress:
                 waiting=seconds and waiting / seconds,
             )
         )
-        self._reported, self._seconds = now, [0.0] * 4
+        self._reported, self._batches_reported, self._seconds = now, self._batches, [0.0] * 4
+
+    def end_epoch(self, step: int, epoch: int, logs: Mapping[str, Any], rate: float) -> None:
+        """Without `logs`, the loss is the mean of the steps'. A short loop gives its speed too."""
+        values = {name: float(each) for name, each in logs.items() if isinstance(each, Real)}
+        if self._losses and not values:
+            values["loss"] = self._loss / self._losses
+        per_second = None
+        if self._examples and self._batches and not self._batches_reported:
+            per_second = self._examples * self._batches / (time.monotonic() - (self._first or 0.0))
+        channel.report(reports.EpochEnded(step, epoch, values, rate, per_second))
+        self._loss, self._losses = 0.0, 0

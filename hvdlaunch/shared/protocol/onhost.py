@@ -9,7 +9,7 @@ from hvdlaunch.shared.protocol.record import Message, Record
 class RankProcess(Record):
     launch: RankLaunch
     pipes: Sequence[int]
-    """The agent's descriptors for the rank's output and its errors."""
+    """The agent's descriptors for the rank's output, its errors, and perhaps its input."""
 
 
 class Spawn(Message):

@@ -12,6 +12,7 @@ class RankLaunch(Record):
     gpu: Optional[str] = None
     """The UUID of its GPU."""
     cpus: Optional[Sequence[int]] = None
+    has_terminal: bool = False
 
 
 class HostLaunch(Record):
@@ -62,6 +63,12 @@ class Drain(Message):
 
 class Abort(Message):
     """End the ranks without a checkpoint."""
+
+
+class Input(Message):
+    """What was typed for the rank that has the terminal. An empty blob is the end."""
+
+    blob: bytes
 
 
 class DumpStacks(Message):

@@ -237,14 +237,35 @@ class WriteFiles(Question[None]):
     """The pieces' bytes, one after the other."""
 
 
-class LauncherResult(Record):
+class CommandResult(Record):
     status: Optional[int]
     output: str
 
 
-class StartDetachedLauncher(Question[LauncherResult]):
+class StartDetachedLauncher(Question[CommandResult]):
     arguments: Sequence[str]
     stdin: str
+
+
+class RunCommand(Question[CommandResult]):
+    arguments: Sequence[str]
+    is_python: bool
+    """The job's interpreter gets the arguments."""
+    workdir: str
+    needs_workdir: bool
+    env: Mapping[str, str]
+
+
+class TidyRun(Question[int]):
+    """The answer is the size of the files that are, or would be, removed."""
+
+    folder: str
+    run: str
+    files: str
+    """A pattern of their relative paths."""
+    is_whole: bool
+    """The folder itself goes too."""
+    removes: bool = False
 
 
 class OpenMpiWorld(Question[str]):

@@ -52,6 +52,21 @@ class Step(Report):
     exchanging: float = 0.0
     seconds: float = 0.0
     """The time in steps that these shares are of."""
+    epoch: Optional[int] = None
+    """It counts from 1."""
+    epochs: Optional[int] = None
+    done: Optional[float] = None
+    """The share of the loop that is done."""
+    rate: Optional[float] = None
+    lately_per_second: Optional[float] = None
+
+
+class EpochEnded(Report):
+    step: int
+    epoch: int
+    values: Mapping[str, float]
+    rate: Optional[float]
+    per_second: Optional[float]
 
 
 class Checkpointing(Report):

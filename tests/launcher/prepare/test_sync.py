@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -130,8 +131,29 @@ def bare_hosts(cluster, horovod):
         shutil.rmtree(cluster[name].home / ".local")
 
 
+def wheel(folder, name, needs):
+    folder.mkdir()
+    with zipfile.ZipFile(folder / f"{name}-1-py3-none-any.whl", "w") as archive:
+        archive.writestr(f"{name}.py", "")
+        for file, text in {
+            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\nRequires-Dist: {needs}\n",
+            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            "RECORD": "",
+        }.items():
+            archive.writestr(f"{name}-1.dist-info/{file}", text)
+
+
 def test_setup_shares_one_wheel_and_train_finds_the_result(head, bare_hosts):
-    done = head.run("setup", "--hosts", "a,b")
+    wheel(head.folder / "wheels", "vocoder", "tensorflow>=2")
+    head.write("requirements/all.txt", "\ufeff# ours\r\ntensorflow\r\n-r ../more.txt\r\n")
+    head.write("more.txt", "../wheels/vocoder-1-py3-none-any.whl")
+    missing = head.run("train", "-H", "a,b", "python", "-c", "import vocoder", status=1).err
+    assert "`hvdlaunch setup --requirements FILE --hosts a,b`" in missing
+    done = head.run("setup", "--hosts", "a,b", "--requirements", "requirements/all.txt")
+    assert head.run("exec", "-H", "a,b", "python", "-c", "import vocoder").out == ""
+    head.write("old.txt", "tensorflow<2.17")
+    refused = head.run("setup", "--hosts", "a", "--requirements", "old.txt", status=69).err
+    assert "old.txt does not go with TensorFlow" in refused
     assert "copying the wheel from a to b" in done.err
     assert "building" not in done.err
     assert "ready: a,b" in done.err

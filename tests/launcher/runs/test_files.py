@@ -61,6 +61,7 @@ def test_each_run_keeps_its_own_results(head):
         copy = head.folder / f".hvdlaunch/runs/{name}/hosts/a/out/model"
         assert copy.read_text() == f"{name}\n"
     assert "has changed since the run ended" in head.run("fetch", "C", status=69).err
+    assert "is now the run D's" in train("A")
     assert not (head.folder / ".hvdlaunch/runs/C/hosts/a/out/model").exists()
 
 

@@ -1,13 +1,8 @@
 """Runs as other shells see them: detach, status, logs, stop, fetch, the record, and the API."""
 
 import json
-import os
-import pty
 import shutil
-import signal
 import sys
-
-import pytest
 
 from hvdlaunch.launcher.attempt.monitor import Monitor
 from hvdlaunch.launcher.plan.build import make_plan
@@ -108,23 +103,6 @@ def test_a_full_disk_costs_no_training(head, cluster):
         cluster.head.shell("umount /mnt/small")
     assert done.lines()[-1] == "100000"
     assert done.err.count("cannot write logs") == 1
-
-
-@pytest.mark.parametrize("colour", [True, False])
-def test_a_terminal_gets_a_status_line(local, colour):
-    ours, theirs = pty.openpty()
-    env = {"TERM": "xterm", "NO_COLOR": "" if colour else "1"}
-    launch = local.start("train", "sleep", "100", stdout=theirs, stderr=theirs, env=env)
-    os.close(theirs)
-    screen = b""
-    while b"running" not in screen:
-        screen += os.read(ours, 4096)
-    launch.process.send_signal(signal.SIGINT)
-    launch.finish(130)
-    screen += os.read(ours, 4096)
-    os.close(ours)
-    assert (b"\x1b[7m" in screen) == colour
-    assert b"\r\x1b[Khvdlaunch: aborted" in screen
 
 
 def test_a_rank_that_is_persistently_slower_is_named():

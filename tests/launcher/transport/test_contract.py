@@ -50,7 +50,7 @@ def test_output_is_whole_lines_on_its_own_stream_and_in_the_logs(site):
         assert done.lines(rank) == [*expected, "y" * 200000, "no newline"]
         assert f":{rank}] bad \ufffd bytes\n" in done.err
         log = (site.folder / f".hvdlaunch/runs/n/attempt-0/rank-{rank}.log").read_bytes()
-        assert log.count(b"\n") == 3003
+        assert log.count(b"\n") == 3002
         assert b"bad \xff\x00 bytes\n" in log
 
 

@@ -42,6 +42,7 @@ def command(name: str | None, as_json: bool, stacks: bool) -> None:
         state == "queued" and f"  It waits for Slurm job {', '.join(status['slurm_jobs'])}.",
         state in _MEANINGS and "  " + _MEANINGS[state],
         status.get("is_stopping") and "  It has been asked to stop.",
+        *(f"  {names}: {text}" for names, text in status.get("hosts", {}).items()),
         measured and f"  a step's time: {shares.describe(measured)}",
         "  " + noise.describe(status) if "example_worth" in status else None,
         status["report"] and "  " + status["report"],

@@ -1,0 +1,50 @@
+"""`hvdlaunch report`"""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from hvdlaunch.errors import UsageError
+from hvdlaunch.launcher.cli.flags import say
+from hvdlaunch.launcher.report.page import GENERATOR, page
+from hvdlaunch.launcher.report.story import story_of
+from hvdlaunch.launcher.runs.finding import candidates, known_runs
+from hvdlaunch.shared import owned
+
+_MOST_BY_DEFAULT = 10
+
+
+@click.command("report")
+@click.option("-o", "--output", metavar="FILE", help="Where to write it. [default: report.html]")
+@click.argument("names", nargs=-1, metavar="[RUN]...")
+def command(names: tuple[str, ...], output: str | None) -> None:
+    """Write the runs' curves and figures, side by side, into one HTML file that needs no network.
+
+    The default is this directory's latest ten runs.
+    """
+    runs = [candidates(name)[0] for name in names] or known_runs()[:_MOST_BY_DEFAULT][::-1]
+    runs = list({os.path.realpath(run.folder): run for run in runs or candidates(None)}.values())
+    path = os.path.realpath(os.path.expanduser(output or "report.html"))
+    if os.path.exists(path) and not _may_replace(path):
+        raise UsageError(
+            f"{path} exists, and is no report of hvdlaunch's", "choose another --output"
+        )
+    text = page(list(map(story_of, runs)))
+    try:
+        with owned.replacing(path) as file:
+            file.write(text.encode("utf-8", "replace"))
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {path}: {error.strerror}", "choose another --output"
+        ) from None
+    say(f"wrote {path}")
+
+
+def _may_replace(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        start = file.read(500)
+    return not start or GENERATOR.encode() in start

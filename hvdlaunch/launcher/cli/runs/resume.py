@@ -1,0 +1,38 @@
+"""`hvdlaunch resume`"""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+import click
+
+from hvdlaunch.launcher.cli.flags import ALL_OPTIONS, given, say, with_flags
+from hvdlaunch.launcher.cli.train import is_extra_task, run_job
+from hvdlaunch.launcher.masking import hide_secret_arguments
+from hvdlaunch.launcher.runs.again import job_of
+from hvdlaunch.launcher.runs.mirror import open_run
+from hvdlaunch.launcher.schedulers.slurm.allocation import allocated_nodes
+
+_FIXED = ("name", "run_dir", "fresh", "resume", "data", "eval_data", "preset", "cluster")
+
+
+@with_flags({key: option for key, option in ALL_OPTIONS.items() if key not in _FIXED})
+@click.command("resume")
+@click.argument("run_name", required=False, metavar="[RUN]")
+def command(run_name: str | None, **flags: Any) -> int:
+    """Go on with a run, in its directory, with its stored command and options.
+
+    RUN is a name or a run's folder; the default is the latest. Options that are given here replace
+    the stored ones, so --hosts moves the run.
+    """
+    if is_extra_task():
+        return 0
+    hide_secret_arguments()
+    with open_run(run_name) as run:
+        spec, directory = job_of(run, given(flags), functools.partial(allocated_nodes, os.environ))
+    if directory != os.getcwd():
+        say(f"resuming in {directory}")
+        os.chdir(directory)
+    return run_job(spec)

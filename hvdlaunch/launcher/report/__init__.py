@@ -1,0 +1,1 @@
+"""`hvdlaunch report`: runs side by side, in one HTML file."""

@@ -1,0 +1,92 @@
+"""All that the report shows of one run, on a clock that runs only while the run does."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+from typing import Any, NamedTuple
+
+from hvdlaunch.launcher.ranges import fold
+from hvdlaunch.launcher.runs import curves
+from hvdlaunch.launcher.runs.mirror import reaching
+from hvdlaunch.launcher.runs.reader import Run
+from hvdlaunch.launcher.runs.summary import summarise
+from hvdlaunch.launcher.spec.model import HOST_OPTIONS, JOB_OPTIONS, JobSpec
+
+_NOT_COMPARED = ("name", "run_dir", "detach", "command", "ranks")
+
+
+class Mark(NamedTuple):
+    seconds: float
+    kind: str
+    """restart, warning or failure."""
+    text: str
+
+
+class Story(NamedTuple):
+    summary: dict[str, Any]
+    seconds: float
+    points: list[dict[str, Any]]
+    """Each has its `seconds`, and its `attempt`."""
+    marks: list[Mark]
+    options: dict[str, str]
+
+
+def story_of(run: Run) -> Story:
+    if run.head_pointer:
+        with reaching(run):
+            pass  # That brings the copy up to date.
+    record, clock = run.record, 0.0
+    points: list[dict[str, Any]] = []
+    marks, ending = [], ""
+    for place, number in enumerate(curves.attempts_of(run)):
+        attempt = record["attempts"][number]
+        own, events = list(curves.points_of(run, number)), list(run.events(number))
+        offset = clock - attempt["started"]
+        if place:
+            ranks = len(run.plan(number)["ranks"])
+            marks.append(
+                Mark(clock, "restart", f"attempt {number} begins on {ranks} ranks{ending}")
+            )
+        points += [each | {"seconds": each["time"] + offset, "attempt": number} for each in own]
+        marks += [
+            Mark(max(clock, each["time"] + offset), "warning", str(each["detail"].get("text")))
+            for each in events
+            if each["kind"] == "warned"
+        ]
+        times = [attempt.get("ended", attempt["started"]), *(e["time"] for e in own + events)]
+        clock, report = max(times) + offset, str(attempt.get("report", "its launcher was lost"))
+        ending = f", after: {report.partition(chr(10))[0]}"
+        if attempt.get("state") == "failed":
+            marks.append(Mark(clock, "failure", report))
+    return Story(summarise(run), clock, points, marks, _options(record))
+
+
+def _options(record: dict[str, Any]) -> dict[str, str]:
+    """Return the options of the last start, defaults too, so that runs can be compared."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        spec = JobSpec.from_json(record["spec"])
+        found = {
+            "command": shlex.join(spec.command),
+            "hosts": fold(host.name for host in spec.hosts),
+        }
+        for key, option in (JOB_OPTIONS | HOST_OPTIONS).items():
+            owners = [spec] if key in JOB_OPTIONS else spec.hosts
+            values = [record.get("seed")] if key == "seed" else [getattr(o, key) for o in owners]
+            if key not in _NOT_COMPARED:
+                name = option.flags[0] if option.flags else key
+                found[name] = ", ".join(dict.fromkeys(map(_text, values)))
+        for host in list(record["attempts"][-1].get("versions", {}).values())[:1]:
+            found |= {name: str(version) for name, version in host.items() if name != "pip"}
+        return found
+    return {}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(name if each is True else f"{name}={each}" for name, each in value.items())
+    if isinstance(value, tuple):
+        return " ".join(_text(each) for each in value if each not in (None, False))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)

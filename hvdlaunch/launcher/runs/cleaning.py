@@ -1,0 +1,124 @@
+"""Remove runs that have ended. In a folder that the user chose, only hvdlaunch's own files go."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hvdlaunch.errors import HostError, LaunchError, UsageError
+from hvdlaunch.launcher.cluster.cluster import Cluster
+from hvdlaunch.launcher.runs import holding
+from hvdlaunch.launcher.runs.finding import candidates, known_runs
+from hvdlaunch.launcher.runs.mirror import LOGIN_SECONDS, reaching
+from hvdlaunch.launcher.runs.paths import is_in_runs
+from hvdlaunch.launcher.runs.reader import ENDED_STATES, Run
+from hvdlaunch.launcher.spec.model import HostSpec
+from hvdlaunch.shared.protocol.questions import TidyRun
+from hvdlaunch.shared.tidying import tidy
+
+Say = Callable[[str], None]
+_HERE = "add --here to remove only what is on this machine"
+
+
+class Place(NamedTuple):
+    login: HostSpec | None
+    tidy: TidyRun
+    size: int
+
+    @property
+    def host(self) -> str | None:
+        return self.login.name if self.login else None
+
+
+class Removal(NamedTuple):
+    run: Run
+    name: str
+    state: str
+    started: float
+    places: list[Place]
+
+
+def survey(names: Sequence[str], only_here: bool, say: Say) -> tuple[list[Removal], bool]:
+    """Return what can be removed, and whether that is all that was asked for."""
+    runs = [_only(name) for name in names] or known_runs(or_others=False)
+    removals, is_complete = [], True
+    with Cluster() as cluster:
+        for run in {os.path.realpath(run.folder): run for run in runs}.values():
+            try:
+                removals.append(_removal(cluster, run, only_here))
+            except (HostError, UsageError) as error:
+                if names and isinstance(error, UsageError):
+                    raise
+                say(f"keeping {os.path.basename(run.folder)}: {error}")
+                is_complete &= isinstance(error, UsageError)
+    return removals, is_complete
+
+
+def _only(name: str) -> Run:
+    first, *others = candidates(name)
+    if others:
+        folders = ", ".join(run.folder for run in (first, *others))
+        raise UsageError(f"several runs are named {name}: {folders}", "give the run's folder")
+    return first
+
+
+def _removal(cluster: Cluster, run: Run, only_here: bool) -> Removal:
+    with reaching(run) if run.may_be_live else contextlib.nullcontext(run) as present:
+        status, run_id = present.status(), present.record["id"]
+    if status["state"] not in ENDED_STATES:
+        raise UsageError(
+            f"{status['name']} is {status['state']}", f"`hvdlaunch stop {status['name']}` ends it"
+        )
+
+    def request(folder: str) -> TidyRun:
+        is_whole = is_in_runs(folder)
+        return TidyRun(folder, run_id, ".+" if is_whole else run.paths.removable_files, is_whole)
+
+    here = os.path.realpath(run.folder)
+    places = [Place(None, request(here), tidy(request(here), here))]
+    folders = [] if only_here or run.record.get("slurm") else _folders_on_hosts(run)
+    for login, folder in folders:
+        if not (login.is_local and os.path.realpath(folder) == here):
+            size = _ask(cluster, login, request(folder))
+            is_shared = size == places[0].size and os.path.realpath(folder) == here
+            places += [Place(login, request(folder), size)] * bool(size and not is_shared)
+    return Removal(run, status["name"], status["state"], run.last_start()[0], places)
+
+
+def _folders_on_hosts(run: Run) -> list[tuple[HostSpec, str]]:
+    folders = [(login, place["run_dir"]) for login, place in run.hosts()]
+    if pointer := run.head_pointer:
+        folders.append((HostSpec.from_json(pointer["login"]), pointer["folder"]))
+    return folders
+
+
+def _ask(cluster: Cluster, login: HostSpec, request: TidyRun) -> int:
+    try:
+        if not cluster.has(login.name):
+            cluster.connect([login], LOGIN_SECONDS)
+    except HostError as error:
+        raise HostError(error.message, _HERE) from None
+    return cluster.ask({login.name: request})[login.name]
+
+
+def remove(removal: Removal, say: Say) -> bool:
+    """The lock is held meanwhile, so that the run cannot start. The record goes last."""
+    run, (here, *there) = removal.run, removal.places
+    try:
+        if run.last_start()[0] != removal.started:
+            raise UsageError("it has been started again")
+        hold = holding.Hold(run.paths, needs_room=False)
+        try:
+            with Cluster() as cluster:
+                for place in there:
+                    _ask(cluster, place.login or HostSpec(""), place.tidy.replace(removes=True))
+            tidy(here.tidy.replace(removes=True), here.tidy.folder)
+        finally:
+            hold.release()
+    except LaunchError as error:
+        say(f"keeping {removal.name}: {error}")
+        return False
+    holding.unregister(run.folder)
+    return True

@@ -1,0 +1,49 @@
+"""Store the figures of a run as it trains, and read them on one clock across its attempts."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from hvdlaunch.launcher.runs import stored
+from hvdlaunch.launcher.runs.reader import Run
+
+_POINTS_PER_DOUBLING = 200
+_POINT = {"time": (int, float), "values": dict, "step?": int, "epoch?": int, "is_epoch?": bool}
+
+
+class CurveWriter:
+    """Every epoch is stored. Steps are stored ever more rarely, so the file stays small."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._began, self._last = path, time.monotonic(), 0.0
+
+    def add(self, point: dict[str, Any]) -> None:
+        seconds = time.monotonic() - self._began
+        if not point.get("is_epoch"):
+            if seconds - self._last < seconds / _POINTS_PER_DOUBLING:
+                return
+            self._last = seconds
+        stored.append_line(self._path, {"time": time.time(), **point})
+
+
+def attempts_of(run: Run) -> list[int]:
+    """Return the attempts since the last --fresh."""
+    attempts, run_id = run.record["attempts"], run.record["id"]
+    others = [n for n, each in enumerate(attempts) if each.get("run", run_id) != run_id]
+    return list(range(max(others, default=-1) + 1, len(attempts)))
+
+
+def points_of(run: Run, attempt: int) -> Iterator[dict[str, Any]]:
+    """A value that is not a finite number becomes None."""
+    for point in stored.read_lines(run.paths.curves(attempt), _POINT):
+        values = point["values"].items()
+        yield point | {
+            "values": {name: each if _is_finite(each) else None for name, each in values}
+        }
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, (int, float)) and math.isfinite(value)

@@ -1,0 +1,92 @@
+"""A run in one line: its state, its size, and how well it has trained."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from hvdlaunch.errors import HostError, UsageError
+from hvdlaunch.launcher.runs import curves
+from hvdlaunch.launcher.runs.mirror import reaching
+from hvdlaunch.launcher.runs.reader import Run
+
+_LOWER = re.compile(
+    r"loss|err|entropy|perplex|diverg|dist|hinge|false_|(^|_)([wcpt]er|r?m[as][pl]?e|ppl|nll)($|_)"
+)
+_HIGHER = re.compile(r"acc|auc|precision|recall|f1|fbeta|score|bleu|rouge|iou|dice|psnr|ssim|true_")
+_RATES = ("lr", "learning_rate")
+
+
+def summarise(run: Run) -> dict[str, Any]:
+    """A run that cannot be read or reached is listed all the same."""
+    empty: dict[str, Any] = {"size": 0, "lr": None, "batch": None, "metrics": {}}
+    known = {"name": os.path.basename(run.folder), "run_dir": os.path.abspath(run.folder), **empty}
+    known["started"] = run.last_start()[0] or None
+    is_stale = run.head_pointer and (run.may_be_live or not os.path.exists(run.paths.record))
+    try:
+        with reaching(run) if is_stale else contextlib.nullcontext(run) as present:
+            status = present.status()
+        return known | {key: status[key] for key in ("name", "state", "size")} | _figures(run)
+    except HostError:
+        return known | {"state": "unreachable"}
+    except UsageError:
+        return known | {"state": "damaged"}
+
+
+def _figures(run: Run) -> dict[str, Any]:
+    attempts = curves.attempts_of(run)
+    if not attempts:
+        return {}
+    plan = run.plan(attempts[-1])
+    points = [point for attempt in attempts for point in curves.points_of(run, attempt)]
+    series: dict[str, list[float | None]] = {}
+    for point in [each for each in points if each.get("is_epoch")] or points:
+        for name, value in point["values"].items():
+            series.setdefault(name, []).append(value)
+    rates = [each["rate"] for each in points if isinstance(each.get("rate"), float)]
+    sizes = [e["detail"].get("size") for e in run.events(attempts[-1]) if e["kind"] == "batched"]
+    batch = plan.get("global_batch_size")
+    if not batch and sizes and sizes[-1]:
+        batch = sizes[-1] * len(plan["ranks"]) * plan.get("accumulate", 1)
+    return {
+        "lr": max(rates, default=plan.get("lr")),
+        "batch": batch,
+        "metrics": {
+            name: {"last": values[-1], "best": _best(name, [v for v in values if v is not None])}
+            for name, values in series.items()
+            if name not in _RATES
+        },
+    }
+
+
+def _best(name: str, values: Sequence[float]) -> float | None:
+    """If the name does not tell which way is better, training has moved it that way."""
+    if not values:
+        return None
+    name = name.lower()
+    is_lower = _LOWER.search(name) or (not _HIGHER.search(name) and values[-1] < values[0])
+    return min(values) if is_lower else max(values)
+
+
+def leading_metrics(runs: Sequence[dict[str, Any]]) -> list[str]:
+    """Return the loss and one more metric, on validation data if any run has them."""
+    names = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
+    names = [name for name in names if "val_" + name not in names]
+    losses = [name for name in names if name in ("loss", "val_loss")]
+    return [*losses, *(name for name in names if name not in losses)][:2]
+
+
+def cells_of(run: dict[str, Any], metrics: Sequence[str]) -> list[str]:
+    """Return the ranks, the rate, the batch, and each metric's last and best value."""
+
+    def number(value: float | None, form: str = ".4g", unknown: str = "-") -> str:
+        return unknown if value is None else format(value, form)
+
+    shown = [
+        f"{number(each['last'], unknown='NaN')} ({number(each['best'])})" if each else "-"
+        for each in map(run["metrics"].get, metrics)
+    ]
+    return [number(run["size"] or None, ","), number(run["lr"]), number(run["batch"], ","), *shown]

@@ -1,0 +1,143 @@
+"""Many runs: `runs`, `resume`, `report`, `clean` and `exec`."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from selenium import webdriver
+
+from tests.support import needs
+from tests.support.launching import wait_until
+
+THERE = ["--workdir", "~"]
+NASTY = "</script><img src=x onerror=document.title='hacked'>"
+SCRIPT = f"""import os, sys, time, keras, numpy as np
+x = np.linspace(-1, 1, 64)[:, None]
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+model.compile(keras.optimizers.SGD(0.02), "mse", metrics=["mae"])
+def end(epoch, logs):
+    logs[{NASTY!r}] = epoch
+    if epoch == 2 and "wait" in sys.argv and os.environ["HVDLAUNCH_ATTEMPT"] == "0":
+        print("warning: " + {NASTY!r}, file=sys.stderr)
+        time.sleep(3)
+slow = keras.callbacks.LambdaCallback(None, end, on_train_batch_end=lambda *_: time.sleep(0.2))
+model.fit(x, 2 * x, batch_size=8, epochs=5, validation_data=(x, 2 * x), callbacks=[slow], verbose=0)
+"""
+
+
+def listed(site):
+    return {run["name"]: run for run in json.loads(site.run("runs", "--json").out)["runs"]}
+
+
+@pytest.fixture
+def browser(tmp_path):
+    options = webdriver.ChromeOptions()
+    options.binary_location = needs.program("chromium")
+    quiet = "quic background-networking component-update sync gpu dev-shm-usage".split()
+    flags = ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet)]
+    flags += [f"--user-data-dir={tmp_path}/.chromium", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(needs.program("chromedriver"))) as made:
+        yield made
+
+
+def test_two_rates_are_compared_and_one_goes_on_elsewhere(head, horovod, browser):
+    head.write("train.py", SCRIPT)
+    train = ["train", "--auto", "--sync", "--workdir", "~/day", "--seed", "1"]
+    slow = head.start(*train, "-H", "a:2", "--name", "slow", "train.py", "wait", NASTY)
+    slow.wait_for("warning: </script>").process.terminate()
+    assert "`hvdlaunch resume slow`" in slow.finish(143).err
+    fast = head.start(*train, "-H", "c", "--name", "fast", "--lr", "0.2", "train.py")
+    resumed = head.run("resume", "slow", "-H", "b:2").err
+    assert "from a to b" in resumed
+    assert "resuming from" in resumed
+    fast.finish(0)
+
+    runs = listed(head)
+    figures = [(run["state"], run["size"], run["lr"], run["batch"]) for run in runs.values()]
+    assert sorted(figures) == [("succeeded", 1, 0.2, 8), ("succeeded", 2, 0.04, 16)]
+    assert runs["fast"]["metrics"]["val_loss"]["best"] < runs["slow"]["metrics"]["val_loss"]["best"]
+    assert runs["slow"]["metrics"][NASTY] == {"last": 4, "best": 4}
+    assert head.run("runs").out.split("\n")[0].split() == [
+        *("NAME", "STATE", "AGE", "RANKS", "RATE", "BATCH"),
+        *("val_loss", "(best)", "val_mae", "(best)"),
+    ]
+
+    head.run("report", "slow", "fast", "--output", "both.html")
+    browser.get(f"file://{head.folder}/both.html")
+    titles = [each.text for each in browser.find_elements("tag name", "h3")]
+    assert titles == ["loss", "mae", NASTY, "learning rate", "examples a second"]
+    charts = browser.find_elements("class name", "js-plotly-plot")
+    assert len(charts) == len(titles) + 1
+    assert all(chart.find_elements("css selector", ".trace path") for chart in charts)
+    text = browser.find_element("tag name", "body").text
+    for part in ("restart attempt 1 begins", f"warning {NASTY}", "--lr - 0.2", "computing"):
+        assert part in " ".join(text.split())
+    assert browser.title == "slow, fast"
+    assert not browser.find_elements("tag name", "img")
+    assert not browser.execute_script("return performance.getEntriesByType('resource')")
+    assert not [each for each in browser.get_log("browser") if each["level"] == "SEVERE"]
+
+
+def test_a_report_replaces_only_a_report(local):
+    local.run("train", "--name", "n", "true")
+    for _ in range(2):
+        local.run("report")
+    assert "have no curves" in (local.folder / "report.html").read_text()
+    local.write("mine.html", "mine")
+    assert "is no report" in local.run("report", "-o", "mine.html", status=2).err
+
+
+def test_resume_takes_the_stored_options_and_no_stored_secret(local):
+    (local.folder / "project").mkdir()
+    show = ["sh", "-c", "echo {attempt} {lr} $A $MY_TOKEN $(basename $PWD)"]
+    options = ["-np", "2", "--lr", "1", "-x", "A=1", "-x", "MY_TOKEN=old", "--fresh"]
+    local.run("train", "--name", "kept", *options, *show, cwd=local.folder / "project")
+    local.write("project/hvdlaunch.yaml", "lr: 7")
+    assert "export MY_TOKEN" in local.run("resume", "kept", status=2).err
+    env = {"MY_TOKEN": "new"}
+    assert local.run("resume", "kept", env=env).lines() == ["1 2.0 1 new project"] * 2
+    done = local.run("resume", "kept", "-H", "localhost:3", "-x", "A=2", env=env)
+    assert done.lines() == ["2 3.0 2 new project"] * 3
+    local.run("train", "--name", "masked", "true", "--api-key", "s3cret")
+    assert "was not stored" in local.run("resume", status=2).err
+
+
+def test_clean_asks_and_removes_only_ended_runs_own_files(head, cluster):
+    write = ["sh", "-c", "echo model > {run_dir}/model; echo model > outside; ln -s ~ {run_dir}/ln"]
+    head.run("train", "-H", "a", *THERE, "--name", "ended", *write)
+    head.write("mine/notes", "mine")
+    head.run("train", "--run-dir", "mine", "sh", "-c", "echo result > {run_dir}/result")
+    head.start("train", "--name", "live", "sleep", "100")
+    wait_until(lambda: listed(head).get("live", {}).get("state") == "running")
+    there = cluster["a"].home / ".hvdlaunch/runs/ended"
+
+    unanswered = head.run("clean", status=2)
+    assert [line.split()[:3] for line in unanswered.out.splitlines()[1:]] == [
+        ["mine", "succeeded", "here"],
+        ["ended", "succeeded", "here"],
+        ["ended", "succeeded", "a"],
+    ]
+    assert "live is running" in head.run("clean", "--yes", "live", status=2).err
+    for answer, names in (("n", 3), ("y", 1)):
+        assert there.exists()
+        launch = head.start("clean", stdin=subprocess.PIPE)
+        launch.process.communicate(answer.encode() + b"\n")
+        launch.finish(0)
+        assert len(listed(head)) == names
+    assert not there.exists()
+    assert (cluster["a"].home / "outside").exists()
+    assert sorted(os.listdir(head.folder / "mine")) == ["notes", "result"]
+    assert os.listdir(head.folder / ".hvdlaunch/runs") == ["live"]
+
+
+def test_exec_merges_what_is_alike(head):
+    options = ["-H", "a,b,c", "-x", "A=1", "--activate", "export B=2"]
+    done = head.run("exec", *options, "sh", "-c", "echo $A $B $PWD; [ $(hostname) != c ]", status=1)
+    assert done.out == f"[a,b] 1 2 {head.folder}\n[c] 1 2 {head.folder}\n"
+    assert done.err == "error: c: sh exited with status 1\n"
+    partly = head.run("exec", "-H", "a,nowhere", "python", "-c", "print('\\x1b[2J1')", status=69)
+    assert partly.out == "[a] 1\n"
