@@ -7,9 +7,11 @@ import functools
 import importlib
 import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
+import types
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -37,7 +39,7 @@ class Call:
         cloudpickle = importlib.import_module("cloudpickle")
         name = getattr(function, "__qualname__", type(function).__name__)
         try:
-            call = cloudpickle.dumps((function, tuple(args), dict(kwargs)))
+            call, sources = _packed(cloudpickle, (function, tuple(args), dict(kwargs)))
         except Exception as error:
             raise UsageError(
                 f"{name} cannot be sent to the ranks: {error}",
@@ -45,7 +47,7 @@ class Call:
             ) from None
         folder = os.path.relpath(sys.path[0] or ".")
         self._files = {
-            RunPaths().function: pickle.dumps((call, folder, _sources(function))),
+            RunPaths().function: pickle.dumps((call, folder, sources)),
             RunPaths().pickler: _zipped(Path(cloudpickle.__path__[0])),
         }
         paths = RunPaths("{run_dir}")
@@ -115,12 +117,19 @@ def _exception(raised: Mapping[str, Any], where: str) -> BaseException | None:
     return trace
 
 
-def _sources(function: Callable[..., Any]) -> dict[str, list[str]]:
-    """Return the code of a notebook's cells and of the script, for tracebacks and AutoGraph."""
-    main = getattr(sys.modules["__main__"], "__file__", "")
-    own = getattr(getattr(function, "__code__", None), "co_filename", "")
-    cells = [name for name in list(linecache.cache) if not os.path.exists(name)]
-    return {name: linecache.getlines(name) for name in filter(None, (main, own, *cells))}
+def _packed(cloudpickle: Any, call: object) -> tuple[bytes, dict[str, list[str]]]:
+    """Return the pickle, and the source of the code in it, for tracebacks and AutoGraph."""
+    buffer, sources = io.BytesIO(), {}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> Any:
+            if not isinstance(value, types.CodeType):
+                return super().reducer_override(value)
+            sources[value.co_filename] = linecache.getlines(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name.
+
+    Pickler(buffer).dump(call)
+    return buffer.getvalue(), sources
 
 
 def _zipped(package: Path) -> bytes:

@@ -46,7 +46,7 @@ def _figures(run: Run) -> dict[str, Any]:
     for point in [each for each in points if each.get("is_epoch")] or points:
         for name, value in point["values"].items():
             series.setdefault(name, []).append(value)
-    rates = [each["rate"] for each in points if isinstance(each.get("rate"), float)]
+    rates = [float(f"{e['rate']:.6g}") for e in points if isinstance(e.get("rate"), float)]
     sizes = [e["detail"].get("size") for e in run.events(attempts[-1]) if e["kind"] == "batched"]
     batch = plan.get("global_batch_size")
     if not batch and sizes and sizes[-1]:

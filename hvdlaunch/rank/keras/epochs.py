@@ -108,8 +108,11 @@ def run_epochs(
             loop.end_batches(may_take_long)
         if validate and _is_due(epoch.number + 1, arguments.validation_freq):
             logs.update({"val_" + name: value for name, value in validate().items()})
+        lengths = {name: len(values) for name, values in _history_of(model).items()}
         listeners.on_epoch_end(epoch.number, logs)
-        loop.logs = logs
+        history = _history_of(model).items()  # which has what callbacks add too, such as a WER
+        added = {name: values[-1] for name, values in history if len(values) > lengths.get(name, 0)}
+        loop.logs = {**logs, **added}
         agree_on_stopping(model, loop)
         has_begun = is_trained = False
     if setting("bench"):  # What follows would save a model that was not meant to be trained.
@@ -118,6 +121,10 @@ def run_epochs(
     if arguments.epochs > 0 and getattr(inner, "use_ema", False):
         inner.finalize_variable_values(model.trainable_weights)
     return logs
+
+
+def _history_of(model: Any) -> Dict[str, Any]:
+    return getattr(getattr(model, "history", None), "history", {})
 
 
 def _keeping_rates(optimizers: Sequence[Any]) -> Any:

@@ -123,7 +123,7 @@ def test_the_others_wait_in_a_collective_for_a_preloaded_rank(local, horovod):
     local.write(
         "stop.py",
         "import horovod.tensorflow as hvd\nhvd.init()\nbreakpoint()\n"
-        "print('sum', int(hvd.allreduce(1, op=hvd.Sum)))",
+        "print('sum', hvd.allgather_object(1))",
     )
     options = ["-np", "2", "--debug-rank", "1", "--hang-timeout", "2"]
     terminal = Terminal(local, "train", *options, "stop.py")

@@ -21,7 +21,7 @@ def end(epoch, logs):
     if epoch == 2 and "wait" in sys.argv and os.environ["HVDLAUNCH_ATTEMPT"] == "0":
         print("warning: " + {NASTY!r}, file=sys.stderr)
         time.sleep(3)
-slow = keras.callbacks.LambdaCallback(None, end, on_train_batch_end=lambda *_: time.sleep(0.2))
+slow = keras.callbacks.LambdaCallback(None, end, on_train_batch_end=lambda n, logs: time.sleep(0.2))
 model.fit(x, 2 * x, batch_size=8, epochs=5, validation_data=(x, 2 * x), callbacks=[slow], verbose=0)
 """
 
