@@ -15,7 +15,7 @@ from tests.support.needs import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These take minutes or need an earlier run. Other tests run them, so here they are only parsed.
-SLOW = re.compile(r"hvdlaunch (setup|doctor|bench|fetch)|hvdlaunch train --hosts a:2,b:2$")
+SLOW = re.compile(r"hvdlaunch (setup|doctor|bench|fetch|runs|report|resume|clean)")
 NEEDS_HOROVOD = re.compile(r"hvdlaunch (?!sbatch).*(--auto |DeepSpeech|--cluster|onmt-main)")
 
 
@@ -104,7 +104,6 @@ def test_python_examples(head, horovod):
     launching = [block for block in blocks("python") if "hvdlaunch.launch(" in block]
     training = [block for block in blocks("python") if block not in launching]
     head.write("train.py", PRELUDE + "".join(training))
-    (example,) = launching
-    done = head.spawn(sys.executable, "-c", example + "print(outcome.state)").finish(0)
-    assert done.out.endswith("succeeded\n"), str(done)
+    done = head.spawn(sys.executable, "-c", "".join(launching) + "print(outcome.state)").finish(0)
+    assert done.out.endswith("'hello from rank 3']\nsucceeded\n"), str(done)
     assert any(line.startswith("8 ") for line in done.lines(0))

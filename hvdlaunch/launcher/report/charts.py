@@ -36,7 +36,7 @@ def charts(stories: Sequence[Story]) -> Iterator[tuple[str, Any]]:
     for key, title in (("rate", "learning rate"), ("per_second", "examples a second")):
         wanted.append((title, [_figure_line(key)]))
     for title, lines in wanted:
-        if figure := _over_time(stories, lines, is_metric=title in metrics):
+        if figure := _over_time(stories, lines, title, is_metric=title in metrics):
             yield title, figure
 
 
@@ -59,7 +59,7 @@ def _figure_line(key: str) -> Line:
     return "solid", lambda point: point[key], lambda point: point.get(key) is not None
 
 
-def _over_time(stories: Sequence[Story], lines: Sequence[Line], is_metric: bool) -> Any:
+def _over_time(stories: Sequence[Story], lines: Sequence[Line], title: str, is_metric: bool) -> Any:
     longest = max(story.seconds for story in stories)
     unit, scale = ("hours", 3600) if longest > 3 * 3600 else ("minutes", 60)
     unit, scale = (unit, scale) if longest > 180 else ("seconds", 1)
@@ -74,13 +74,12 @@ def _over_time(stories: Sequence[Story], lines: Sequence[Line], is_metric: bool)
         return None
     for number, story in enumerate(stories):
         _add_marks(figure, story, number, scale)
-    is_wide = bool(values) and min(values) > 0 and max(values) > 50 * min(values)
-    axis = (
-        {"type": "log", "dtick": "D2"} if is_wide else {} if is_metric else {"rangemode": "tozero"}
-    )
+    axis = {"rangemode": "normal" if is_metric else "tozero", "tickformat": "~g"}
+    if title == "loss" and values and 0 < 50 * min(values) < max(values):
+        axis["type"] = "log"
     return _styled(figure, 290).update_layout(
-        xaxis={"title": f"{unit} of running", "rangemode": "tozero"},
-        yaxis=axis | {"exponentformat": "e" if max(values, default=0) < 1 else "SI"},
+        xaxis={"title": f"{unit} of running", "range": [0, 1.02 * longest / scale]},
+        yaxis=axis,
         yaxis2={"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
     )
 
@@ -161,7 +160,7 @@ def time_shares(stories: Sequence[Story]) -> Any:
         barmode="stack",
         showlegend=True,
         legend={"orientation": "h", "yanchor": "bottom", "y": 1, "traceorder": "normal"},
-        xaxis={"visible": False},
+        xaxis={"visible": False, "range": [0, 1]},
         yaxis={"tickvals": list(range(len(names))), "ticktext": names, "autorange": "reversed"},
     )
 

@@ -26,6 +26,7 @@ h3 { font-size: 1em; margin: .6em 0 0 }
 .table { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; vertical-align: top; padding: .3em 1.4em .3em 0;
          border-bottom: 1px solid #e4e4e4; white-space: pre-wrap; overflow-wrap: break-word }
+td:first-child { white-space: nowrap }
 th, .note { color: #666; font-weight: 500 } .run { white-space: nowrap; color: #222 }
 .charts { display: grid; gap: 0 1.5em;
           grid-template-columns: repeat(auto-fit, minmax(min(440px, 100%), 1fr)) }
@@ -109,11 +110,13 @@ def _overview(stories: Sequence[Story]) -> str:
 def _differences(stories: Sequence[Story]) -> str:
     names = dict.fromkeys(name for story in stories for name in story.options)
     rows = {name: [story.options.get(name, "") for story in stories] for name in names}
-    shown = {name: row for name, row in rows.items() if len(set(row)) > 1 or name == "command"}
+    shown = {name: row for name, row in rows.items() if len(set(row)) > 1}
     head = ["", *(_name(story, number) for number, story in enumerate(stories))]
     cells = ([_text(name), *(_text(each or "-") for each in row)] for name, row in shown.items())
-    title = "How the options differ" if stories[1:] else "Options"
-    return f"<h2>{title}</h2>{_table(head, cells)}"
+    command = "" if "command" in shown else stories[0].options.get("command", "")
+    table = _table(head, cells) if shown else ""
+    title = "How the options differ" if shown else "Command"
+    return f'<h2>{title}</h2>{table}<p class="note">{_text(command)}</p>'
 
 
 def _marks(stories: Sequence[Story]) -> str:

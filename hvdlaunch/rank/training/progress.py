@@ -44,7 +44,7 @@ class Progress:
         """Add the figures of time to what the loop knows."""
         now, (seconds, loading, exchanging, waiting) = time.monotonic(), self._seconds
         seconds_each = (now - (self._first or 0.0)) / self._batches
-        lately = (self._batches - self._batches_reported) / (now - self._reported)
+        lately = (self._batches - self._batches_reported) / (seconds or now - self._reported)
         channel.report(
             known.replace(
                 examples_per_second=self._examples and self._examples / seconds_each,
