@@ -49,6 +49,8 @@ def launch(
     if callable(command):
         call = Call(command, options.pop("args", ()), options.pop("kwargs", {}))
         command = call.command
+    if "np" in options:
+        options["ranks"] = options.pop("np")
     given = {key: _value(each, key) for key, each in {"command": command, **options}.items()}
     flags = values.mapping(Value(given, "launch()"), {*SOURCE_OPTIONS, *JOB_OPTIONS, *HOST_OPTIONS})
     if flags.keys() & {"detach", "head"}:
@@ -80,6 +82,8 @@ def _failure(outcome: Outcome, error: BaseException | None) -> BaseException:
             both: BaseException = type(error).__new__(kind)
             vars(both).update(vars(error))
             both.args = error.args
+            for field in ("errno", "strerror", "filename") * isinstance(error, OSError):
+                setattr(both, field, getattr(error, field))
             return both
     return failed
 

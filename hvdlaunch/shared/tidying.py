@@ -4,41 +4,62 @@ import contextlib
 import json
 import os
 import re
-from typing import Iterator
+from typing import Iterator, Optional
 
 from hvdlaunch.shared import owned
 from hvdlaunch.shared.protocol.questions import TidyRun
+from hvdlaunch.shared.run_folders import RECORD, USER_MARK, runs_using
+
+_WHOLE = r"\.hvdlaunch/runs/[^/]+"
 
 
-def tidy(request: TidyRun, folder: str) -> int:
-    """Return the size of the run's files. No link is followed."""
-    if os.path.islink(folder) or _is_another_runs(folder, request.run):
-        return 0
-    size, parents = 0, set()
+def tidy(request: TidyRun, folder: str) -> Optional[int]:
+    """Return the size of the run's files, or None if there is none. No link is followed.
+
+    Two projects may use one folder on a host. Then only what carries this run's id goes.
+    """
+    if os.path.islink(folder):
+        return None
+    recorded = _recorded_run(folder)
+    is_alone = {*runs_using(folder), *filter(None, [recorded])} <= set(request.runs)
+    is_whole = request.is_whole and (is_alone or not request.runs)
+    proofs = [request.files, *(re.escape(USER_MARK + run) for run in request.runs)]
+    proofs += [request.launcher_files] * (recorded in request.runs)
+    pattern, sizes, parents = "|".join(proofs), [], set()
+    marked = list(_marked_folders(folder, request.marked_folders)) if is_alone else []
     for relative in list(_files_in(folder)):
-        path = os.path.join(folder, relative)
-        if re.fullmatch(request.files, relative, re.DOTALL):
+        is_proven = re.fullmatch(pattern, relative)
+        if is_whole or is_proven or relative.startswith(tuple(each + "/" for each in marked)):
             with contextlib.suppress(FileNotFoundError):
-                size += os.lstat(path).st_size
-            if request.removes:
-                owned.remove_file(path, re.escape(relative))
+                sizes.append(os.lstat(os.path.join(folder, relative)).st_size)
+            if request.removes and is_proven:
+                owned.remove_file(os.path.join(folder, relative), pattern)
             while os.path.dirname(relative):
                 relative = os.path.dirname(relative)
                 parents.add(relative)
-    if request.removes and request.is_whole:
-        owned.remove_folder(folder, r"\.hvdlaunch/runs/[^/]+")
+    if request.removes and is_whole:
+        owned.remove_folder(folder, _WHOLE)
     elif request.removes:
+        for relative in marked:
+            owned.remove_folder(os.path.join(folder, relative), request.marked_folders)
         for relative in sorted(parents, reverse=True):
             owned.remove_if_empty(os.path.join(folder, relative))
-    return size
+    return sum(sizes) if sizes else None
 
 
-def _is_another_runs(folder: str, run: str) -> bool:
+def _recorded_run(folder: str) -> Optional[str]:
     try:
-        with open(os.path.join(folder, "run.json"), encoding="utf-8") as file:
-            return bool(run and json.load(file)["id"] != run)
+        with open(os.path.join(folder, RECORD), encoding="utf-8") as file:
+            return str(json.load(file)["id"])
     except (OSError, ValueError, KeyError, TypeError):
-        return False
+        return None
+
+
+def _marked_folders(folder: str, pattern: str) -> Iterator[str]:
+    for relative in _files_in(folder):
+        parent, name = os.path.split(relative)
+        if name == owned.MARK and re.fullmatch(pattern, parent):
+            yield parent
 
 
 def _files_in(folder: str) -> Iterator[str]:

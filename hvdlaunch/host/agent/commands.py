@@ -33,6 +33,7 @@ def run(request: RunCommand) -> CommandResult:
         status, output = children.run(command, None, to_native_env(env))
     except OSError as error:
         text = f"cannot run {request.arguments[0]}: {error.strerror}\n"
+        text += "  fix: for a line of shell, use `sh -c LINE`\n" * (" " in request.arguments[0])
         return CommandResult(127 if isinstance(error, FileNotFoundError) else 126, note + text)
     if len(output) > _MOST_CHARACTERS:
         output = "[hvdlaunch: only the last megabyte is shown]\n" + output[-_MOST_CHARACTERS:]

@@ -26,6 +26,7 @@ from hvdlaunch.shared.protocol.questions import (
     TidyRun,
     WriteFiles,
 )
+from hvdlaunch.shared.run_folders import RECORD, USER_MARK
 
 _partials: Dict[str, str] = {}  # by the path that each will get
 
@@ -48,6 +49,8 @@ def as_host_error(verb: str, path: str) -> Iterator[None]:
 def make_folder(request: MakeFolder) -> Optional[str]:
     try:
         os.makedirs(native_path(request.path), 0o700, exist_ok=True)
+        if not os.path.exists(native_path(request.path, RECORD)):
+            open(native_path(request.path, USER_MARK + request.run), "ab").close()
     except OSError as error:
         return str(error.strerror)
     return None
@@ -61,7 +64,7 @@ def find_launcher(request: FindLauncher) -> str:
     return presence.presence([native_path(request.lock)], request.pid, is_here=True)
 
 
-def tidy_run(request: TidyRun) -> int:
+def tidy_run(request: TidyRun) -> Optional[int]:
     with as_host_error("remove", request.folder):
         return tidying.tidy(request, native_path(request.folder))
 
@@ -140,7 +143,9 @@ def _facts(path: str, reads: bool, being_written: Set[Tuple[int, int]]) -> FileF
     digest = checksum(path, status.st_size) if reads else None
     problem = "it cannot be read" if reads and not digest else None
     is_open = (status.st_dev, status.st_ino) in being_written
-    return FileFacts(status.st_size, stamp(status), digest, is_open, problem)
+    return FileFacts(
+        status.st_size, stamp(status), digest, is_open, problem, False, status.st_mtime
+    )
 
 
 def _open_for_writing() -> Iterator[Tuple[int, int]]:
@@ -154,7 +159,7 @@ def _open_for_writing() -> Iterator[Tuple[int, int]]:
 def sizes(request: ListSizes) -> Dict[str, int]:
     root = native_path(request.folder)
     found = {}
-    for path in glob.glob(glob.escape(root) + "/*/*") + glob.glob(glob.escape(root) + "/*.json"):
+    for path in glob.glob(glob.escape(root) + "/*/*"):
         with contextlib.suppress(OSError):
             found[from_native(os.path.relpath(path, root))] = os.path.getsize(path)
     return found

@@ -8,7 +8,7 @@ import re
 import stat
 import threading
 import time
-from typing import Dict, Iterator, List, Tuple
+from typing import Dict, Iterator, List, Set, Tuple
 
 from hvdlaunch.host.agent import syncing
 from hvdlaunch.host.agent.files import native_path
@@ -19,6 +19,7 @@ from hvdlaunch.shared.checksums import stamp
 from hvdlaunch.shared.native import from_native, to_native
 from hvdlaunch.shared.protocol.orders import Keeping, KeepSaved
 from hvdlaunch.shared.protocol.questions import KeepResults, Result
+from hvdlaunch.shared.run_folders import CONTROL, RECORD, holds_workdir
 from hvdlaunch.shared.trees import place_under
 
 _LOOKING_SECONDS = 1.5
@@ -90,6 +91,8 @@ class Results:
                 shutil.copyfileobj(source, file, 1 << 20)
                 if stamp(os.fstat(source.fileno())) != result.stamp:
                     raise OSError("it has changed meanwhile")
+                if keeping.earlier and path not in self._kept:
+                    owned.move_aside(copy, _copy_of(path, keeping.replace(folder=keeping.earlier)))
             self._kept[path] = result
         return result
 
@@ -125,7 +128,7 @@ def _is_result(path: str, keeping: Keeping) -> bool:
     """Checkpoints carry their run's name, and what is in the run's folder is its own already."""
     folder = native_path(keeping.run_dir)
     if path.startswith(folder + "/"):
-        is_shared = (keeping.workdir + "/").startswith(keeping.run_dir + "/")
+        is_shared = holds_workdir(keeping.run_dir, keeping.workdir)
         if not is_shared or re.fullmatch(keeping.own_files, os.path.relpath(path, folder)):
             return False
     name = os.path.basename(path)
@@ -135,18 +138,21 @@ def _is_result(path: str, keeping: Keeping) -> bool:
 def _written_since(since: float, request: KeepResults) -> Iterator[Tuple[str, os.stat_result]]:
     """Look breadth first, so that a large tree of data costs only its deepest levels."""
     workdir = request.keeping.workdir
-    roots = [os.path.normpath(native_path(workdir, path)) for path in (*request.paths, ".")]
+    roots = [os.path.normpath(native_path(workdir, path)) for path in (".", *request.paths)]
     waiting = collections.deque(dict.fromkeys(roots))
     seen, deadline = set(roots), time.monotonic() + _LOOKING_SECONDS
+    entered: Set[Tuple[int, int]] = set()
     while waiting:
         path = waiting.popleft()
         with contextlib.suppress(OSError, ValueError):
-            status = os.stat(path) if path in roots else os.lstat(path)
+            is_near = path in roots or os.path.dirname(path) == native_path(workdir)
+            status = os.stat(path) if is_near else os.lstat(path)  # as for a link to scratch space
             if stat.S_ISREG(status.st_mode):
                 is_new = status.st_ctime >= since and status.st_uid == os.getuid()
                 if is_new and _is_result(path, request.keeping):
                     yield path, status
-            elif stat.S_ISDIR(status.st_mode):
+            elif stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in entered:
+                entered.add((status.st_dev, status.st_ino))
                 inside = _entries(path, status.st_mtime >= since, path == native_path(workdir))
                 waiting.extend(each for each in inside if each not in seen)
                 seen.update(inside)
@@ -156,7 +162,9 @@ def _written_since(since: float, request: KeepResults) -> Iterator[Tuple[str, os
 
 def _entries(folder: str, has_new: bool, is_workdir: bool) -> List[str]:
     names = os.listdir(folder)
-    is_other = {"pyvenv.cfg", "conda-meta", "run.json", owned.MARK} & set(names)
+    is_other = {"pyvenv.cfg", "conda-meta", owned.MARK} & set(names) or {RECORD, CONTROL} <= set(
+        names
+    )
     if not is_workdir and (is_other or (len(names) > _MANY_FILES and not has_new)):
         return []
     shown = (name for name in names if name[0] != "." and name != "__pycache__")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import stat
-from typing import Any, Dict, Iterator, List, Optional
+from typing import Any, Dict, Iterable, Iterator, List, Optional, Tuple
 
 from hvdlaunch.host.agent.files import as_host_error, native_path
 from hvdlaunch.shared import owned
@@ -37,20 +37,18 @@ def _entry_at(path: str) -> Optional[Entry]:
     return FOLDER if stat.S_ISDIR(mode) else Entry(digest, mode & 0o777) if digest else _OTHER
 
 
-def _sees(mark: str, folder: str) -> bool:
-    """Tell whether this is the launcher's own folder, or lies in it."""
-    folder = os.path.realpath(folder)
-    while not os.path.exists(os.path.join(folder, mark)):
-        if folder == os.path.dirname(folder):
+def _is_the_launchers(request: CompareTree) -> bool:
+    """Tell whether this is the launcher's own folder, or a part of what it would send."""
+    top = folder = os.path.realpath(native_path(request.folder))
+    while not os.path.exists(os.path.join(top, request.mark)):
+        if top == os.path.dirname(top):
             return False
-        folder = os.path.dirname(folder)
-    return True
+        top = os.path.dirname(top)
+    return top == folder or from_native(os.path.relpath(folder, top)) in request.entries
 
 
 def compare(request: CompareTree) -> Optional[TreeChanges]:
-    if _sees(request.mark, native_path(request.folder)):
-        return None
-    return _Comparison(request).changes()
+    return None if _is_the_launchers(request) else _Comparison(request).changes()
 
 
 class _Comparison:
@@ -68,7 +66,7 @@ class _Comparison:
             is_behind_moved = os.path.dirname(name) in moved
             found = None if is_behind_moved else _entry_at(native_path(self._folder, name))
             actions = self._actions(name, wanted, found) if found else ["send"]
-            if actions == ["conflicts"] and self._replaces:
+            if actions in (["conflicts"], ["keep"]) and self._replaces:
                 actions = ["move", "send"]
             if "move" in actions or is_behind_moved:
                 moved.add(name)
@@ -79,7 +77,7 @@ class _Comparison:
                 names[action].append(name)
         names["move" if self._replaces else "conflicts"] += self._shadows()
         gone = {name: entry for name, entry in self._last.items() if name not in self._wanted}
-        left = [name for name, entry in gone.items() if entry != FOLDER and self._is_left(name)]
+        left = dict(self._left(name for name, entry in gone.items() if entry != FOLDER))
         is_recorded = self._last == self._wanted and self._written == kept
         return TreeChanges(kept=kept, gone=gone, left=left, is_recorded=is_recorded, **names)
 
@@ -105,9 +103,11 @@ class _Comparison:
         is_code = name.endswith(_CODE) or (found.mode or 0) & stat.S_IXUSR
         return self._written.get(name) == found.content and not is_code
 
-    def _is_left(self, name: str) -> bool:
-        found = _entry_at(native_path(self._folder, name))
-        return bool(found and found not in (FOLDER, _OTHER) and not self._is_result(name, found))
+    def _left(self, names: Iterable[str]) -> Iterator[Tuple[str, str]]:
+        for name in names:
+            found = _entry_at(native_path(self._folder, name))
+            if found and found not in (FOLDER, _OTHER) and not self._is_result(name, found):
+                yield name, found.content
 
     def _strangers_in(self, name: str) -> Iterator[str]:
         root = native_path(self._folder)

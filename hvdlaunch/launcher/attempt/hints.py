@@ -20,6 +20,9 @@ _ONE_WRITER = (
     "if all ranks write this file, let one do it: save, or add ModelCheckpoint, only `if "
     "hvd.rank() == 0`"
 )
+_NEEDS_THE_FILE = (
+    "that host needs the file too: --sync skips what git ignores, and hl saves on rank 0 only"
+)
 _HINTS = (
     Hint(r"No space left on device|Disk quota exceeded", "free some disk space on that host"),
     Hint(r"Too many open files", "close files in the script, or raise `ulimit -n` on that host"),
@@ -62,10 +65,7 @@ _HINTS = (
         r"|File(NotFound|Exists)Error.*_temp",
         _ONE_WRITER,
     ),
-    Hint(
-        r"FileNotFoundError|File not found",
-        "that host needs the file too: --sync skips what git ignores, and hl saves on rank 0 only",
-    ),
+    Hint(r"FileNotFoundError|File not found", _NEEDS_THE_FILE),
 )
 _GONE_ARGUMENTS = (
     "experimental_run_tf_function|workers|use_multiprocessing|max_queue_size|sample_weight_mode"
@@ -92,7 +92,7 @@ def hint_for(output: str, host: HostPlan) -> Hint | None:
     # An exception's message follows its traceback, whose lines quote code.
     message = re.split(r'^  File ".*\n(?:    .*\n)*', output, flags=re.MULTILINE)[-1]
     if found:
-        return found
+        return None if found.fix == _NEEDS_THE_FILE and host.spec.is_local else found
     place = f"--python {host.facts.python}" if host.spec.is_local else "--hosts HOSTS"
     if not ((host.keras or "").startswith("3.") and _OF_KERAS_2.search(message)):
         missing = re.search(r"No module named '(\w+)", message)

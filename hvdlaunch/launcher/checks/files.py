@@ -40,5 +40,6 @@ def check_files(plan: LaunchPlan) -> Iterator[Finding]:
                 "files",
                 "error",
                 f"cannot read {path}" + f" in {facts.workdir}" * (not path.startswith(("/", "~"))),
-                "check the path" + ", or send the file with --sync" * (not plan.spec.sync),
+                "check the path"
+                + ", or send the file with --sync" * (not (plan.spec.sync or host.spec.is_local)),
             )

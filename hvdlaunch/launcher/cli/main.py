@@ -86,7 +86,10 @@ def main() -> None:
         shown = io.StringIO()
         error.show(shown)
         if isinstance(error, click.NoSuchOption):
-            shown.write("A script's own options go after the script.\n")
+            name = error.ctx.info_name if error.ctx else None
+            if name in ("train", "plan", "bench", "doctor", "resume"):
+                place = "--" if name == "resume" else "the script"
+                shown.write(f"A script's own options go after {place}.\n")
         click.echo(printable(shown.getvalue()), err=True, nl=False)
         status = error.exit_code
     except click.Abort:

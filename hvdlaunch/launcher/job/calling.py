@@ -38,6 +38,8 @@ class Call:
     ) -> None:
         cloudpickle = importlib.import_module("cloudpickle")
         name = getattr(function, "__qualname__", type(function).__name__)
+        if not (isinstance(args, (list, tuple)) and isinstance(kwargs, Mapping)):
+            raise UsageError("args must be a list, and kwargs a dict", "write it as in args=[0.1]")
         try:
             call, sources = _packed(cloudpickle, (function, tuple(args), dict(kwargs)))
         except Exception as error:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from hvdlaunch.launcher.attempt import mistakes, noise
 from hvdlaunch.launcher.attempt.events import Outcome, messages_in
 from hvdlaunch.launcher.job.restarts import FinishedAttempt
-from hvdlaunch.launcher.plan.commands import CALLER
+from hvdlaunch.launcher.plan.commands import is_call
 from hvdlaunch.launcher.runs.paths import is_in_runs
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.shared.protocol.reports import Checkpointing, Mistake, NoiseScale, Saved
@@ -32,7 +32,7 @@ def epilogue(
         name = spec.run_dir or os.path.basename(folder)
         again = f"the same command with {'--run-dir' if spec.run_dir else '--name'} {name}"
         again += " and without --fresh" * spec.fresh
-        is_plain = not spec.hosts[0].slurm and spec.command[: len(CALLER)] != CALLER
+        is_plain = not spec.hosts[0].slurm and not is_call(spec.command)
         name = spec.name or (os.path.basename(folder) if is_in_runs(folder) else name)
         text += (
             f"\n  {how}, run {again}" + f", or `hvdlaunch resume {shlex.quote(name)}`" * is_plain

@@ -32,7 +32,10 @@ _EVERYONES = ("/", "/tmp", "/var/tmp", "/dev/shm", "~")
 def _keeping(plan: LaunchPlan, host: HostPlan, run: RunDirectory) -> Keeping:
     folder = RunPaths(host.run_dir).kept(plan.run.id, host.name)
     limit, own_files = plan.spec.keep_limit * 1e6, run.paths.own_files
-    return Keeping(plan.run.id, host.facts.workdir, host.run_dir, own_files, folder, limit)
+    earlier = run.earlier_results and RunPaths(host.run_dir).kept(plan.run.id, run.earlier_results)
+    earlier = earlier and os.path.join(earlier, host.name)
+    workdir = host.facts.workdir
+    return Keeping(plan.run.id, workdir, host.run_dir, own_files, folder, limit, earlier)
 
 
 def _script(plan: LaunchPlan) -> str:
@@ -57,7 +60,7 @@ def keep_results(
     saved = [each.path for each in messages_in(events, reports.Saved)]
     saved += [path for each in messages_in(events, reports.Wrote) for path in each.stamps]
     named = (argument.rpartition("=")[2] for argument in plan.spec.command[1:])
-    paths = [*dict.fromkeys(saved), *(p for p in named if p[:1] in ("/", "~") or p[:2] == "..")]
+    paths = [*dict.fromkeys(saved), *(each for each in named if each[:1] != "-")]
     paths = [path for path in paths if os.path.normpath(path) not in _EVERYONES]
     found: dict[str, Mapping[str, Result]] = {}
     with contextlib.suppress(Interrupted):  # The signal that has ended the job is still queued.
@@ -79,8 +82,8 @@ def keep_results(
     for host in (host for host in hosts if host.name in found):
         if unsafe := {path: each for path, each in found[host.name].items() if not each.is_kept}:
             console.warn(
-                f"{_describe(unsafe, host)} is too large to keep a copy of, so another run can "
-                f"overwrite it\n  fix: {_fix(run.name, host)}"
+                f"{_describe(unsafe, host)} is too large to keep a copy of, or could not be "
+                f"copied, so another run can overwrite it\n  fix: {_fix(run.name, host)}"
             )
 
 
@@ -92,7 +95,13 @@ def warn_of_shared_results(
     with contextlib.suppress(OSError):
         records = sorted(records, key=os.path.getmtime)[-_RECENT_RUNS:]
     own = results.read(run.paths, plan.run.id) or {}
-    for paths in (RunPaths(os.path.dirname(path)) for path in records):
+    if run.earlier_results and any(own.values()):
+        folder = RunPaths(plan.hosts[0].run_dir).kept(plan.run.id, run.earlier_results)
+        console.say(
+            f"{run.name} has results already; those that are written again move to {folder}"
+        )
+        own = {}
+    for paths in (RunPaths(os.path.dirname(os.path.dirname(path))) for path in records):
         theirs, name = results.read(paths, script=_script(plan)), os.path.basename(paths.root)
         if not theirs or results.read(paths, plan.run.id):
             continue
@@ -108,7 +117,7 @@ def warn_of_shared_results(
             if left := _still_there(cluster, host, {path: files[path] for path in sorted(taken)}):
                 copies = RunPaths(host.run_dir).kept(plan.run.id, host.name)
                 console.warn(
-                    f"{_describe(left, host)} is now the run {name}'s, and no longer this run's"
+                    f"the run {name} has overwritten this run's {_describe(left, host)}"
                     f"\n  fix: if the script goes on from it, press Ctrl-C and copy it back from "
                     f"{copies}"
                 )

@@ -14,6 +14,7 @@ from hvdlaunch.launcher.runs.reader import Run
 from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.shared.checkpoint_names import name_of
 from hvdlaunch.shared.protocol.questions import ExamineFiles, ListFiles
+from hvdlaunch.shared.run_folders import holds_workdir
 from hvdlaunch.shared.text import count, size_of
 
 
@@ -52,7 +53,7 @@ def _copy(
     cluster: Cluster, plan: LaunchPlan, run: RunDirectory, old: dict[str, Any], console: Console
 ) -> None:
     source, new = old["name"], plan.hosts[0]
-    is_shared = (old["workdir"] + "/").startswith(old["run_dir"] + "/")
+    is_shared = holds_workdir(old["run_dir"], old["workdir"])
     folders = [*map(os.path.dirname, plan.run.saved), *[old["run_dir"]] * (not is_shared)]
 
     def is_wanted(path: str) -> bool:

@@ -101,7 +101,9 @@ def stage(cluster: Cluster, plan: LaunchPlan, console: Console) -> dict[str, str
 
 def make_run_folders(cluster: Cluster, plan: LaunchPlan) -> None:
     """A job that never names the folder can do without it, as in a read-only directory."""
-    failures = cluster.ask({host.name: MakeFolder(host.run_dir) for host in plan.hosts})
+    failures = cluster.ask(
+        {host.name: MakeFolder(host.run_dir, plan.run.id) for host in plan.hosts}
+    )
     fix = "give --run-dir a folder that every host can write to"
     problems = {
         host.name: (f"cannot create {host.run_dir}: {failures[host.name]}", fix)

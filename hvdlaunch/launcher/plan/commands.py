@@ -21,6 +21,10 @@ def uses_job_interpreter(command: Sequence[str]) -> bool:
     return not command or command[0] in _INTERPRETERS or command[0].endswith(".py")
 
 
+def is_call(command: Sequence[str]) -> bool:
+    return tuple(command[: len(CALLER)]) == CALLER
+
+
 def script_of(command: Sequence[str]) -> str | None:
     """Return the Python or shell file that a command runs, if that is obvious."""
     program = program_of(command) or ""

@@ -14,6 +14,7 @@ from hvdlaunch.errors import UsageError
 from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.spec.model import JobSpec
 from hvdlaunch.shared import owned
+from hvdlaunch.shared.trees import RECORD
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -36,7 +37,11 @@ def project_files(spec: JobSpec) -> Project:
     ]
     files: Project = {}
     total = 0
+    workdirs = (Path(os.path.abspath(host.workdir)) for host in spec.hosts if host.workdir)
+    targets = [each for each in workdirs if root in each.parents and (each / RECORD).exists()]
     for path, size in _walk(root, rules):
+        if any(map(path.is_relative_to, targets)):  # An earlier sync has made it.
+            continue
         total += files.setdefault(str(path.relative_to(root)), size) or 0
         if total > spec.sync_limit * 1e6 or len(files) > MAX_FILES:
             sizes: Counter[str] = Counter()

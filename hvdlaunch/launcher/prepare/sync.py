@@ -21,6 +21,7 @@ from hvdlaunch.launcher.plan.commands import script_of
 from hvdlaunch.launcher.plan.model import LaunchPlan
 from hvdlaunch.launcher.prepare.project import NEVER, Project, skipped_inputs
 from hvdlaunch.launcher.ranges import fold
+from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.spec.model import HostSpec, JobSpec
 from hvdlaunch.launcher.transport.bootstrap import workdir_of
 from hvdlaunch.shared import owned
@@ -51,11 +52,14 @@ def sync(
         )
     aside = f".hvdlaunch/replaced/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     for paths, names in _alike(changes, lambda each: list(each.kept)):
-        console.say(f"{fold(names)}: keeping {some(paths)}, which a run has written there")
+        console.say(
+            f"{fold(names)}: keeping {some(paths)}, which a run has written there; "
+            "--sync-replace sends ours"
+        )
     for paths, names in _alike(changes, lambda each: each.move):
         console.say(f"{fold(names)}: replacing {some(paths)}; what was there is now in {aside}")
-    for paths, names in _alike(changes, lambda each: _deleted(each.left)):
-        console.say(f"{fold(names)}: moving {some(paths)}, deleted here, to {aside}")
+    for paths, names in _alike(changes, _outdated):
+        console.say(f"{fold(names)}: moving {some(paths)}, deleted or no longer sent, to {aside}")
     cluster.ask(
         {name: _order(folders[name], each, entries, aside) for name, each in changes.items()}
     )
@@ -111,9 +115,18 @@ def _deleted(paths: Iterable[str]) -> list[str]:
     return [path for path in paths if not os.path.lexists(path)]
 
 
+def _outdated(changes: TreeChanges) -> list[str]:
+    """A file that is now ignored stays on the host, unless that is our old version of it."""
+    return [
+        path
+        for path, content in changes.left.items()
+        if not os.path.lexists(path) or content == changes.gone[path][0] != checksum(path)
+    ]
+
+
 def _order(folder: str, changes: TreeChanges, entries: dict[str, Entry], aside: str) -> ChangeTree:
     moved = tuple(path + "/" for path in changes.move)
-    left = [path for path in _deleted(changes.left) if not path.startswith(moved)]
+    left = [path for path in _outdated(changes) if not path.startswith(moved)]
     return ChangeTree(
         folder,
         aside,
@@ -150,11 +163,13 @@ def _send(
             for path in paths
         )
         transfer.upload(cluster, {name: folders[name] for name in names}, uploads)
+    own = RunPaths.on_disk(".")
+    is_run = os.path.exists(own.record)
     unsent = [
         entry.name + "/"
         for entry in sorted(Path.cwd().iterdir())
         if entry.is_dir() and entry.name not in (*files, *NEVER) and entry.name[0] != "."
-        if not os.path.exists("run.json")
+        if not (is_run and own.is_own_entry(entry.name))
     ]
     if unsent and groups:
         console.say(f"not sending {some(unsent)}: ignored by git, a link or an environment")

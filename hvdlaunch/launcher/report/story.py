@@ -6,6 +6,7 @@ import contextlib
 import shlex
 from typing import Any, NamedTuple
 
+from hvdlaunch.launcher.plan.commands import is_call
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.launcher.runs import curves
 from hvdlaunch.launcher.runs.mirror import reaching
@@ -59,15 +60,21 @@ def story_of(run: Run) -> Story:
         ending = f", after: {report.partition(chr(10))[0]}"
         if attempt.get("state") == "failed":
             marks.append(Mark(clock, "failure", report))
-    return Story(summarise(run), clock, points, marks, _options(record))
+    return Story(
+        summarise(run),
+        clock,
+        points,
+        marks,
+        _options(record, run.plan(curves.last_that_trained(run))),
+    )
 
 
-def _options(record: dict[str, Any]) -> dict[str, str]:
-    """Return the options of the last start, defaults too, so that runs can be compared."""
+def _options(record: dict[str, Any], plan: dict[str, Any]) -> dict[str, str]:
+    """Return the options that have trained the run, defaults too, so that runs can be compared."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        spec = JobSpec.from_json(record["spec"])
+        spec = JobSpec.from_json(plan.get("spec") or record["spec"])
         found = {
-            "command": shlex.join(spec.command),
+            "command": spec.command[-1] if is_call(spec.command) else shlex.join(spec.command),
             "hosts": fold(host.name for host in spec.hosts),
         }
         for key, option in (JOB_OPTIONS | HOST_OPTIONS).items():

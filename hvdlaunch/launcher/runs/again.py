@@ -9,7 +9,7 @@ from typing import Any
 
 from hvdlaunch.errors import UsageError
 from hvdlaunch.launcher.masking import MASK
-from hvdlaunch.launcher.plan.commands import CALLER
+from hvdlaunch.launcher.plan.commands import is_call
 from hvdlaunch.launcher.runs.paths import is_in_runs
 from hvdlaunch.launcher.runs.reader import Run
 from hvdlaunch.launcher.spec.load import check_combinations, load_spec
@@ -72,7 +72,7 @@ def _stored(run: Run) -> JobSpec:
         spec = JobSpec.from_json(record["spec"])
     except (TypeError, ValueError, KeyError):
         raise UsageError(f"the command in {run.paths.record} is damaged", fix) from None
-    if spec.command[: len(CALLER)] == CALLER:
+    if is_call(spec.command):
         raise UsageError(
             f"{record['name']} ran a Python function",
             f"call hvdlaunch.launch again, with name={record['name']!r}",

@@ -14,6 +14,7 @@ from hvdlaunch.launcher.runs.finding import candidates, known_runs
 from hvdlaunch.launcher.runs.mirror import LOGIN_SECONDS, reaching
 from hvdlaunch.launcher.runs.paths import is_in_runs
 from hvdlaunch.launcher.runs.reader import ENDED_STATES, Run
+from hvdlaunch.launcher.runs.stored import DamagedRecord, read_record
 from hvdlaunch.launcher.spec.model import HostSpec
 from hvdlaunch.shared.protocol.questions import TidyRun
 from hvdlaunch.shared.tidying import tidy
@@ -57,34 +58,55 @@ def survey(names: Sequence[str], only_here: bool, say: Say) -> tuple[list[Remova
 
 
 def _only(name: str) -> Run:
-    first, *others = candidates(name)
-    if others:
-        folders = ", ".join(run.folder for run in (first, *others))
-        raise UsageError(f"several runs are named {name}: {folders}", "give the run's folder")
+    """A name never means another project's run here."""
+    first, *others = runs = candidates(name)
+    own = [run.folder for run in known_runs(name, or_others=False)]
+    if others or not (first.folder == name or first.folder in own):
+        folders = ", ".join(run.folder for run in runs)
+        raise UsageError(f"{name} may mean {folders}", "give the run's folder")
     return first
 
 
 def _removal(cluster: Cluster, run: Run, only_here: bool) -> Removal:
+    if _is_damaged(run):
+        whole = run.paths.removal(os.path.realpath(run.folder), [], [])
+        place = Place(None, whole, tidy(whole, whole.folder) or 0)
+        return Removal(run, os.path.basename(run.folder), "damaged", run.last_start()[0], [place])
     with reaching(run) if run.may_be_live else contextlib.nullcontext(run) as present:
-        status, run_id = present.status(), present.record["id"]
+        status, record = present.status(), present.record
     if status["state"] not in ENDED_STATES:
         raise UsageError(
             f"{status['name']} is {status['state']}", f"`hvdlaunch stop {status['name']}` ends it"
         )
+    ids = {record["id"], *(each.get("run") for each in record["attempts"])}
+    spec, paths = record.get("spec", {}), run.paths
+    made = [paths.debug_log] * bool(spec.get("debug")) + [paths.head_pointer] * bool(
+        run.head_pointer
+    )
+    made += [paths.launcher_log] * bool(spec.get("detach") or run.head_pointer)
 
     def request(folder: str) -> TidyRun:
-        is_whole = is_in_runs(folder)
-        return TidyRun(folder, run_id, ".+" if is_whole else run.paths.removable_files, is_whole)
+        return paths.removal(folder, sorted(filter(None, ids)), made)
 
     here = os.path.realpath(run.folder)
-    places = [Place(None, request(here), tidy(request(here), here))]
+    places = [Place(None, request(here), tidy(request(here), here) or 0)]
     folders = [] if only_here or run.record.get("slurm") else _folders_on_hosts(run)
     for login, folder in folders:
         if not (login.is_local and os.path.realpath(folder) == here):
             size = _ask(cluster, login, request(folder))
             is_shared = size == places[0].size and os.path.realpath(folder) == here
-            places += [Place(login, request(folder), size)] * bool(size and not is_shared)
+            if size is not None and not is_shared:
+                places.append(Place(login, request(folder), size))
     return Removal(run, status["name"], status["state"], run.last_start()[0], places)
+
+
+def _is_damaged(run: Run) -> bool:
+    """Only a folder that hvdlaunch has chosen can be removed without its record."""
+    try:
+        read_record(run.paths)
+    except DamagedRecord:
+        return is_in_runs(os.path.realpath(run.folder))
+    return False
 
 
 def _folders_on_hosts(run: Run) -> list[tuple[HostSpec, str]]:
@@ -94,7 +116,7 @@ def _folders_on_hosts(run: Run) -> list[tuple[HostSpec, str]]:
     return folders
 
 
-def _ask(cluster: Cluster, login: HostSpec, request: TidyRun) -> int:
+def _ask(cluster: Cluster, login: HostSpec, request: TidyRun) -> int | None:
     try:
         if not cluster.has(login.name):
             cluster.connect([login], LOGIN_SECONDS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -34,6 +35,12 @@ def attempts_of(run: Run) -> list[int]:
     attempts, run_id = run.record["attempts"], run.record["id"]
     others = [n for n, each in enumerate(attempts) if each.get("run", run_id) != run_id]
     return list(range(max(others, default=-1) + 1, len(attempts)))
+
+
+def last_that_trained(run: Run) -> int:
+    """A start that finds the run finished trains nothing, so its options do not count."""
+    attempts = attempts_of(run) or [0]
+    return max((n for n in attempts if os.path.exists(run.paths.curves(n))), default=attempts[-1])
 
 
 def points_of(run: Run, attempt: int) -> Iterator[dict[str, Any]]:

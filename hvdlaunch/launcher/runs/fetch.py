@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
+import time
 from collections.abc import Callable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from hvdlaunch.errors import HostError, UsageError
@@ -15,6 +17,7 @@ from hvdlaunch.launcher.runs import results
 from hvdlaunch.launcher.runs.mirror import LOGIN_SECONDS
 from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.runs.reader import Run
+from hvdlaunch.launcher.spec.model import HostSpec
 from hvdlaunch.shared import owned
 from hvdlaunch.shared.checkpoint_names import name_of
 from hvdlaunch.shared.checksums import checksum
@@ -23,6 +26,8 @@ from hvdlaunch.shared.text import count
 from hvdlaunch.shared.trees import place_under
 
 _ROUNDS = 3
+_CLOCK_SECONDS = 1.0  # between a launcher's signs of life
+_NAMED = 10
 _CHANGED = "it kept changing while it was copied"
 
 
@@ -30,6 +35,7 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
     """Copy the files to `hosts/HOST` in the run's folder. Return whether nothing was left out."""
     if run.record.get("slurm"):
         say(f"a Slurm job's nodes cannot be reached from outside it; look in {run.folder}")
+        _name_copies_here(run, say)
         return True
     hosts = run.hosts()
     with Cluster() as cluster:
@@ -43,11 +49,26 @@ def fetch(run: Run, paths: list[str], say: Callable[[str], None]) -> bool:
     if fetching.missing and not absent:
         missing = ", ".join(sorted(fetching.missing))
         raise UsageError(f"no host has a file at {missing}", "check --path")
-    if os.path.isdir(kept := run.paths.kept(run.record["id"])):
-        say(f"the run's copies of what it wrote are in {kept}")
-    elif not (fetching.seen or os.path.exists(run.paths.fetched)):
-        say("the run saved nothing that hvdlaunch knows of; name the results with --path")
+    if not (_name_copies_here(run, say) or os.path.exists(run.paths.fetched)):
+        say(
+            f"what the run saved is on this machine already, as in {fetching.example}"
+            if fetching.example
+            else "the run saved nothing that hvdlaunch knows of; name the results with --path"
+        )
     return not absent and fetching.is_complete
+
+
+def _name_copies_here(run: Run, say: Callable[[str], None]) -> bool:
+    folders = {
+        Path(paths.kept(run.record["id"], login.name)).resolve()
+        for login, place in run.hosts()
+        for paths in (run.paths, RunPaths(place["run_dir"]))
+    }
+    copies = sorted(str(path) for each in folders for path in each.rglob("*") if path.is_file())
+    if copies:
+        shown = [*copies[:_NAMED], *[f"and {len(copies) - _NAMED:,} more"] * (len(copies) > _NAMED)]
+        say("this machine has the run's own copies of what it wrote:\n  " + "\n  ".join(shown))
+    return bool(copies)
 
 
 class _Fetch:
@@ -57,8 +78,10 @@ class _Fetch:
         self._run, self._cluster, self._asked, self._say = run, cluster, asked, say
         self._record = run.record
         self._is_live = run.may_be_live
+        ends = (each.get("ended", 0) for each in self._record["attempts"])
+        self._ended = max([time.time() - run.silence, *ends])
         self._results = None if self._is_live else results.read(run.paths, self._record["id"])
-        self.missing, self.is_complete = set(asked), True
+        self.missing, self.is_complete, self.example = set(asked), True, ""
         self.seen: set[tuple[str, str | None]] = set()
 
     def from_host(self, host: dict[str, Any]) -> None:
@@ -83,6 +106,7 @@ class _Fetch:
                     is_new = self._download(name, path, facts, target)
                 if is_here or is_new:
                     done.add(place)
+                    self.example = path
                     self.seen.add((place, facts.checksum))
                 else:
                     problems[path] = _CHANGED
@@ -95,7 +119,8 @@ class _Fetch:
             self._say(f"{name}: {path} is left out: {why}")
         self.is_complete &= not problems
         where = f" to {self._run.paths.fetched_from(name)}" if fetched else ""
-        self._say(f"{name}: fetched {count(fetched, 'file')}{where}")
+        if fetched or not HostSpec(name).is_local:
+            self._say(f"{name}: fetched {count(fetched, 'file')}{where}")
 
     def _sources(self, host: dict[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
         """Return the host's path for each place here, and the paths that cannot be had."""
@@ -104,13 +129,15 @@ class _Fetch:
         question = ListFiles(workdir, [host["run_dir"], *self._asked, *self._saved()])
         recorded = {path for own in (self._results or {}).values() for path in own}
         sources, copies, problems = {}, {}, {}
-        for path, problem in self._cluster.ask({name: question})[name].items():
+        listed = self._cluster.ask({name: question})[name]
+        has_launcher = RunPaths(host["run_dir"]).record in listed
+        for path, problem in listed.items():
             self.missing -= {each for each in self.missing if _lies_in(path, each, workdir)}
             checkpoint, is_inside = name_of(path), _lies_in(path, host["run_dir"], workdir)
             place = place_under(path, host["run_dir"] if is_inside else workdir)
             if _lies_in(path, kept, workdir) and not owned.is_partial(path):
                 copies[place_under(path, kept)] = path
-            elif (is_inside and self._run.paths.is_own(place)) or path in recorded:
+            elif (is_inside and self._run.paths.is_own(place, has_launcher)) or path in recorded:
                 continue
             elif problem:
                 problems[path] = problem
@@ -147,14 +174,19 @@ class _Fetch:
         if facts.problem:
             return _CHANGED if facts.is_gone else facts.problem
         is_own = _lies_in(path, host["run_dir"], host["workdir"])
-        if has_copy and not (self._is_live or is_own or result):
-            is_final = os.path.getmtime(target) > os.path.getmtime(self._run.paths.record)
-            if is_final and not self._is_asked(path, host["workdir"]):
+        is_later = facts.modified > self._ended + _CLOCK_SECONDS
+        if is_later and not (self._is_live or is_own or result):
+            if has_copy:
                 return f"it has changed since the run ended, so {target} is kept"
+            if not self._is_asked(path, host["workdir"]):
+                return "it has changed since the run ended; --path copies it all the same"
+            self._say(f"{host['name']}: {path} was written after the run had ended")
         return None
 
     def _download(self, host: str, path: str, facts: FileFacts, target: str) -> bool:
         """A file that is open for writing replaces a copy only if it has just grown, as logs do."""
+        with contextlib.suppress(owned.NotOurs):
+            owned.make_folder(self._run.paths.fetched)
         os.makedirs(os.path.dirname(target), exist_ok=True)
         partial, digest = owned.partial_name(target), hashlib.sha256()
         try:

@@ -9,7 +9,6 @@ import contextlib
 import errno
 import fcntl
 import os
-import re
 import threading
 import time
 from collections.abc import Callable
@@ -133,7 +132,7 @@ class Hold:
         paths = self._paths
         with self._saving, contextlib.suppress(OSError):
             for path in self._saved:
-                owned.remove_file(path, re.escape(os.path.normpath(path)))
+                owned.remove_file(path, paths.own_files)
             unregister(paths.root)
             if os.listdir(paths.control) == [owned.MARK] and not os.path.exists(paths.debug_log):
                 owned.remove_folder(paths.control)

@@ -5,24 +5,27 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from hvdlaunch.shared import owned
-from hvdlaunch.shared.checkpoint_names import AUTO_FOLDER, NAME_PATTERN
+from hvdlaunch.shared.checkpoint_names import AUTO_FOLDER
+from hvdlaunch.shared.protocol.questions import TidyRun
+from hvdlaunch.shared.run_folders import CONTROL, RECORD, USER_MARK
 
 RUNS = os.path.join(".hvdlaunch", "runs")
 Request = Literal["stop", "dump"]
 
 _APART = ".hvdlaunch-run"
-_MOVABLE = r"lock|head\.json|(launcher|debug)\.log|results\.json|control|hosts|attempt-\d+"
-_KEPT = r"results-[\w-]+-[0-9a-f]{6}"
-_OWN = rf"run\.json|shards/(hvdlaunch-[\w.]+|\w+/rank-\d+/.+)|({_KEPT}|\{_APART})/.+"
-_OWN_UNLESS_APART = (
-    rf"lock|(head|results)\.json|(launcher|debug)\.log|hosts/[^/]+/.+"
-    rf"|control/(live|stacks|(stop|dump)(-request)?|queued-\d+|\{owned.MARK})"
+_MOVABLE = r"lock|head\.json|(launcher|debug)\.log|control|hosts|attempt-\d+"
+_ID = r"\d{8}-\d{6}-[0-9a-f]{6}"
+_ON_HOSTS = rf"shards/(hvdlaunch-[\w.-]+|\w+/rank-\d+/.+)|results-{_ID}/.+|\{USER_MARK}{_ID}"
+_ALWAYS_THE_LAUNCHERS = (
+    rf"lock|control/(live|stacks|results|(stop|dump)(-request)?|queued-\d+|\{owned.MARK})"
     r"|attempt-\d+/(plan\.json|(events|curves)\.jsonl|rank-\d+\.log)"
 )
-_REPLACED = re.compile(r"control/(live|stacks|stop-request)|results\.json")
+_OFTEN_THE_LAUNCHERS = r"head\.json|(launcher|debug)\.log|hosts/.+"
+_REPLACED = re.compile(r"control/(live|stacks|stop-request|results)")
 _APPENDED = re.compile(r"attempt-\d+/(plan\.json|(events|curves)\.jsonl)")
 _RANK_LOG = re.compile(r"attempt-\d+/rank-\d+\.log")
 
@@ -58,17 +61,17 @@ class RunPaths:
         """With `is_apart`, the launcher's files are in a subfolder, except for the record."""
         self.root, self.is_apart = root, is_apart
         self.own = os.path.join(root, _APART) if is_apart else root
-        self.record = os.path.join(root, "run.json")
+        self.record = os.path.join(root, RECORD)
         self.lock = self._join("lock")
         self.head_pointer = self._join("head.json")
         """It exists if the launcher is on a head. The rest of the folder is then a copy."""
         self.launcher_log = self._join("launcher.log")
         self.debug_log = self._join("debug.log")
-        self.results = self._join("results.json")
+        self.results = self._join(CONTROL, "results")
         self.fetched = self._join("hosts")
-        self.control = self._join("control")
-        self.live = self._join("control", "live")
-        self.stacks = self._join("control", "stacks")
+        self.control = self._join(CONTROL)
+        self.live = self._join(CONTROL, "live")
+        self.stacks = self._join(CONTROL, "stacks")
         self.shards = os.path.join(root, "shards")
         self.preset_config = os.path.join(self.shards, "hvdlaunch-preset.yml")
         self.disk_mark = os.path.join(self.shards, "hvdlaunch-mark")
@@ -141,20 +144,38 @@ class RunPaths:
 
     @property
     def own_files(self) -> str:
-        return _OWN if self.is_apart else f"{_OWN}|{_OWN_UNLESS_APART}"
+        """Return a pattern of what hvdlaunch writes where the launcher is, or shares the disk."""
+        usual = f"{_ALWAYS_THE_LAUNCHERS}|{_OFTEN_THE_LAUNCHERS}"
+        return rf"{_ON_HOSTS}|run\.json|" + (rf"\{_APART}/.+" if self.is_apart else usual)
 
-    @property
-    def removable_files(self) -> str:
-        return rf"{self.own_files}|{AUTO_FOLDER}/(.+/)?({NAME_PATTERN}|\.partial-[^/]+)"
-
-    def is_own(self, relative: str) -> bool:
+    def is_own(self, relative: str, has_launcher: bool = True) -> bool:
         """Tell hvdlaunch's own files from those that the job or the user wrote into the folder."""
-        return bool(re.fullmatch(self.own_files, relative) or owned.is_partial(relative))
+        pattern = self.own_files if has_launcher else _ON_HOSTS
+        return bool(re.fullmatch(pattern, relative) or owned.is_partial(relative))
+
+    def removal(self, folder: str, runs: Sequence[str], made: Iterable[str]) -> TidyRun:
+        """`made` are those of the launcher's other files that the run is known to have made."""
+        ids = "|".join(map(re.escape, runs)) or "none"
+        checkpoints = (
+            rf"{AUTO_FOLDER}/(.+/)?(\d+-step-\d+-fit-\d+-run-({ids})\.npz|\.partial-({ids})-\d+)"
+        )
+        others = [re.escape(os.path.relpath(path, self.root or ".")) for path in made]
+        usual = [_ALWAYS_THE_LAUNCHERS] * (not self.is_apart)
+        return TidyRun(
+            folder,
+            runs,
+            is_whole=is_in_runs(folder),
+            files=rf"results-({ids})/.+|{checkpoints}",
+            launcher_files="|".join([r"run\.json|shards/hvdlaunch-[\w.-]+", *usual, *others]),
+            marked_folders=rf"shards/\w+/rank-\d+|hosts|control|\{_APART}",
+        )
 
     def is_own_entry(self, name: str) -> bool:
         """Tell whether hvdlaunch keeps its files under this name, at the top of the folder."""
         is_movable = not self.is_apart and re.fullmatch(_MOVABLE, name)
-        return bool(is_movable or re.fullmatch(rf"run\.json|{_KEPT}|{_APART}|{AUTO_FOLDER}", name))
+        return bool(
+            is_movable or re.fullmatch(rf"run\.json|results-{_ID}|{_APART}|{AUTO_FOLDER}", name)
+        )
 
     @staticmethod
     def is_replaced(relative: str) -> bool:

@@ -24,7 +24,11 @@ def stop(name: str | None, say: Callable[[str], None]) -> dict[str, Any]:
         has_twin = any(_project_of(each) != _project_of(run) for each in live)
         if live and (is_over or has_twin or name):
             raise _ambiguity(run, is_over, live)
-        say(f"{run.record['name']} is not running" if is_over else f"stopping {run.record['name']}")
+        say(
+            f"{run.record['name']} is not running"
+            if is_over
+            else f"stopping {run.record['name']} in {run.folder}"
+        )
         was_on_head = bool(run.head_pointer)
         status = _stop(run, began, lambda: bool(run.head_pointer) and not was_on_head)
     return status or stop(meant.folder, lambda text: None)

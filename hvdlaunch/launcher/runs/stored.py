@@ -46,6 +46,10 @@ HEAD_POINTER = {"format": int, "login": {"name": str, "gpus": list}, "folder": s
 EVENT = {"kind": str, "time": _NUMBER, "detail": dict}
 
 
+class DamagedRecord(UsageError):
+    pass
+
+
 def has_shape(value: Any, shape: Any) -> bool:
     if isinstance(shape, list):
         return isinstance(value, list) and all(has_shape(each, shape[0]) for each in value)
@@ -99,7 +103,7 @@ def read_record(paths: RunPaths) -> Record | None:
             ) from None
         except (ValueError, KeyError, TypeError):
             time.sleep(0.02)
-    raise UsageError(
+    raise DamagedRecord(
         f"{path} is damaged, or is not hvdlaunch's",
         "choose another --name or --run-dir, and add --resume to keep the checkpoints",
     )

@@ -22,7 +22,7 @@ _RATES = ("lr", "learning_rate")
 
 def summarise(run: Run) -> dict[str, Any]:
     """A run that cannot be read or reached is listed all the same."""
-    empty: dict[str, Any] = {"size": 0, "lr": None, "batch": None, "metrics": {}}
+    empty: dict[str, Any] = {"size": 0, "lr": None, "base_lr": None, "batch": None, "metrics": {}}
     known = {"name": os.path.basename(run.folder), "run_dir": os.path.abspath(run.folder), **empty}
     known["started"] = run.last_start()[0] or None
     is_stale = run.head_pointer and (run.may_be_live or not os.path.exists(run.paths.record))
@@ -40,19 +40,21 @@ def _figures(run: Run) -> dict[str, Any]:
     attempts = curves.attempts_of(run)
     if not attempts:
         return {}
-    plan = run.plan(attempts[-1])
+    last = curves.last_that_trained(run)
+    plan = run.plan(last)
     points = [point for attempt in attempts for point in curves.points_of(run, attempt)]
     series: dict[str, list[float | None]] = {}
     for point in [each for each in points if each.get("is_epoch")] or points:
         for name, value in point["values"].items():
             series.setdefault(name, []).append(value)
     rates = [float(f"{e['rate']:.6g}") for e in points if isinstance(e.get("rate"), float)]
-    sizes = [e["detail"].get("size") for e in run.events(attempts[-1]) if e["kind"] == "batched"]
+    sizes = [e["detail"].get("size") for e in run.events(last) if e["kind"] == "batched"]
     batch = plan.get("global_batch_size")
     if not batch and sizes and sizes[-1]:
         batch = sizes[-1] * len(plan["ranks"]) * plan.get("accumulate", 1)
     return {
         "lr": max(rates, default=plan.get("lr")),
+        "base_lr": plan.get("base_lr"),
         "batch": batch,
         "metrics": {
             name: {"last": values[-1], "best": _best(name, [v for v in values if v is not None])}
@@ -72,11 +74,11 @@ def _best(name: str, values: Sequence[float]) -> float | None:
 
 
 def leading_metrics(runs: Sequence[dict[str, Any]]) -> list[str]:
-    """Return the loss and one more metric, on validation data if any run has them."""
-    names = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
-    names = [name for name in names if "val_" + name not in names]
-    losses = [name for name in names if name in ("loss", "val_loss")]
-    return [*losses, *(name for name in names if name not in losses)][:2]
+    """Return the first few metrics, each on validation data if all runs that have it do."""
+    names = dict.fromkeys(
+        name for run in runs for name in run["metrics"] if "val_" + name not in run["metrics"]
+    )
+    return sorted(names, key=lambda name: (not name.startswith("val_"), "loss" not in name))[:4]
 
 
 def cells_of(run: dict[str, Any], metrics: Sequence[str]) -> list[str]:
@@ -89,4 +91,7 @@ def cells_of(run: dict[str, Any], metrics: Sequence[str]) -> list[str]:
         f"{number(each['last'], unknown='NaN')} ({number(each['best'])})" if each else "-"
         for each in map(run["metrics"].get, metrics)
     ]
-    return [number(run["size"] or None, ","), number(run["lr"]), number(run["batch"], ","), *shown]
+    rate = number(run["lr"])
+    if run["base_lr"] and number(run["base_lr"]) != rate:
+        rate += f" (--lr {run['base_lr']:g})"
+    return [number(run["size"] or None, ","), rate, number(run["batch"], ","), *shown]

@@ -67,8 +67,13 @@ class RunDirectory:
         # A stop that was stored for a Slurm job holds for its next start too.
         token = requeued and self._record.get("launcher", {}).get("token")
         self._token, self._is_requeued = token or os.urandom(8).hex(), bool(requeued)
-        if self._record.get("command") != naming.command_of(spec):
+        attempts = self._record["attempts"]
+        is_other_command = self._record.get("command") != naming.command_of(spec)
+        if is_other_command:
             self._record["rates"] = []
+        is_anew = attempts and (is_other_command or attempts[-1].get("state") == "succeeded")
+        self.earlier_results = f"before-attempt-{len(attempts)}" if is_anew else None
+        """Where the run's results go if this start writes them again, as another model."""
         self._size = 0
         self._record.update(slurm=chain, typed=naming.typed(), command=naming.command_of(spec))
         if not requeued or "progressed_in" not in self._record:
@@ -238,8 +243,9 @@ class RunDirectory:
                 {**dataclasses.asdict(plan.spec), "given": sorted(plan.spec.given)}
             )
         number = self._attempt + 1
+        described = stored.encode(masked(as_json(plan)) | {"spec": self._record["spec"]})
         try:
-            self.hold.save(lambda paths: paths.plan(number), stored.encode(masked(as_json(plan))))
+            self.hold.save(lambda paths: paths.plan(number), described)
         except OSError as error:
             if not self._has_begun:
                 raise self.hold.refusal(error) from None

@@ -50,6 +50,8 @@ class Keeping(Record):
     """A pattern of hvdlaunch's own files in the run's folder."""
     folder: str
     limit: float
+    earlier: Optional[str]
+    """Where the copies of an earlier start go, if they are not to be replaced."""
 
 
 class KeepSaved(Message):

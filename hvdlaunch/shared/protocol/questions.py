@@ -78,6 +78,7 @@ class MakeFolder(Question[Optional[str]]):
     """The answer is why it could not be made, if so."""
 
     path: str
+    run: str
 
 
 class HasBundle(Question[bool]):
@@ -139,8 +140,8 @@ class TreeChanges(Record):
     """So have these, but a run has written them. Each has its checksum."""
     gone: Mapping[str, Entry]
     """The last sync had these, and this one has not."""
-    left: Sequence[str]
-    """The files among those that are still on the host."""
+    left: Mapping[str, str]
+    """The files among those that are still on the host, with their checksums."""
     is_recorded: bool
 
 
@@ -178,6 +179,7 @@ class FileFacts(Record):
     """A process on the host has it open for writing."""
     problem: Optional[str] = None
     is_gone: bool = False
+    modified: float = 0.0
 
 
 class ExamineFiles(Question[Mapping[str, FileFacts]]):
@@ -209,7 +211,7 @@ class FindLauncher(Question[str]):
 
 
 class ListSizes(Question[Mapping[str, int]]):
-    """The answer has the size of each file one folder deep, and each at the top that is JSON."""
+    """The answer has the size of each file one folder deep, by its relative path."""
 
     folder: str
 
@@ -256,15 +258,19 @@ class RunCommand(Question[CommandResult]):
     env: Mapping[str, str]
 
 
-class TidyRun(Question[int]):
+class TidyRun(Question[Optional[int]]):
     """The answer is the size of the files that are, or would be, removed."""
 
     folder: str
-    run: str
-    files: str
-    """A pattern of their relative paths."""
+    runs: Sequence[str]
+    """The run's ids. Each --fresh has given it a new one."""
     is_whole: bool
-    """The folder itself goes too."""
+    """The folder itself goes, unless another run uses it too."""
+    files: str
+    """A pattern of the relative paths that carry one of those ids."""
+    launcher_files: str
+    """These go only from a folder that holds the run's record."""
+    marked_folders: str
     removes: bool = False
 
 

@@ -163,3 +163,12 @@ def test_setup_shares_one_wheel_and_train_finds_the_result(head, bare_hosts):
     assert [line.partition("/lib/")[0] for line in found.lines()] == [
         "/mnt/home/.local/share/hvdlaunch/env"
     ] * 2
+
+
+def test_a_workdir_inside_the_project_gets_the_code_too(local):
+    for version in "12":
+        local.write("version", version)
+        assert local.run("train", "--sync", "--workdir", "stage", "cat", "version").lines() == [
+            version
+        ]
+    assert not (local.folder / "stage/stage").exists()

@@ -155,13 +155,13 @@ def test_python_imports_what_is_here(sides):
     assert imported() == "3"
 
 
-def test_what_becomes_ignored_stays_on_the_host(sides):
+def test_what_becomes_ignored_stays_on_the_host_until_it_is_outdated(sides):
     here, there, synced = sides
     (here / "rows.csv").write_text("1")
     synced()
     (here / ".gitignore").write_text("*.csv")
     synced()
     assert (there / "rows.csv").exists()
-    (here / "rows.csv").unlink()
+    (here / "rows.csv").write_text("2")
     synced()
     assert not (there / "rows.csv").exists()

@@ -61,7 +61,7 @@ def test_two_rates_are_compared_and_one_goes_on_elsewhere(head, horovod, browser
     assert sorted(figures) == [("succeeded", 1, 0.2, 8), ("succeeded", 2, 0.04, 16)]
     assert runs["fast"]["metrics"]["val_loss"]["best"] < runs["slow"]["metrics"]["val_loss"]["best"]
     assert runs["slow"]["metrics"][NASTY]["last"] == 4
-    assert head.run("runs").out.split("\n")[0].split() == [
+    assert head.run("runs").out.split("\n")[0].split()[:10] == [
         *("NAME", "STATE", "AGE", "RANKS", "RATE", "BATCH"),
         *("val_loss", "(best)", "val_mae", "(best)"),
     ]
@@ -102,6 +102,8 @@ def test_resume_takes_the_stored_options_and_no_stored_secret(local):
     assert local.run("resume", "kept", env=env).lines() == ["1 2.0 1 new project"] * 2
     done = local.run("resume", "kept", "-H", "localhost:3", "-x", "A=2", env=env)
     assert done.lines() == ["2 3.0 2 new project"] * 3
+    local.run("train", "--name", "more", "echo", "--epochs", "2")
+    assert local.run("resume", "--", "--epochs", "9").lines() == ["--epochs 2 --epochs 9"]
     local.run("train", "--name", "masked", "true", "--api-key", "s3cret")
     assert "was not stored" in local.run("resume", status=2).err
 
@@ -109,8 +111,12 @@ def test_resume_takes_the_stored_options_and_no_stored_secret(local):
 def test_clean_asks_and_removes_only_ended_runs_own_files(head, cluster):
     write = ["sh", "-c", "echo model > {run_dir}/model; echo model > outside; ln -s ~ {run_dir}/ln"]
     head.run("train", "-H", "a", *THERE, "--name", "ended", *write)
-    head.write("mine/notes", "mine")
-    head.run("train", "--run-dir", "mine", "sh", "-c", "echo result > {run_dir}/result")
+    mine = ["results-20261229-113305/model", "shards/train/rank-0/rows"]
+    for name in mine:
+        head.write("mine/" + name, "mine")
+    written = ["debug.log", "hosts/a", "results.json"]
+    script = "cd {run_dir}; mkdir hosts; tee " + " ".join(written)
+    head.run("train", "--run-dir", "mine", "sh", "-c", script)
     head.start("train", "--name", "live", "sleep", "100")
     wait_until(lambda: listed(head).get("live", {}).get("state") == "running")
     there = cluster["a"].home / ".hvdlaunch/runs/ended"
@@ -122,6 +128,7 @@ def test_clean_asks_and_removes_only_ended_runs_own_files(head, cluster):
         ["ended", "succeeded", "a"],
     ]
     assert "live is running" in head.run("clean", "--yes", "live", status=2).err
+    assert "nothing to remove" in head.run("clean", "--failed").err
     for answer, names in (("n", 3), ("y", 1)):
         assert there.exists()
         launch = head.start("clean", stdin=subprocess.PIPE)
@@ -130,8 +137,26 @@ def test_clean_asks_and_removes_only_ended_runs_own_files(head, cluster):
         assert len(listed(head)) == names
     assert not there.exists()
     assert (cluster["a"].home / "outside").exists()
-    assert sorted(os.listdir(head.folder / "mine")) == ["notes", "result"]
+    left = (path for path in (head.folder / "mine").rglob("*") if path.is_file())
+    assert {str(path.relative_to(head.folder / "mine")) for path in left} == {*mine, *written}
+    assert (head.folder / "mine/results.json").read_text() == ""
     assert os.listdir(head.folder / ".hvdlaunch/runs") == ["live"]
+
+
+def test_clean_spares_another_projects_run_of_the_same_name(local):
+    for name in ("p", "q", "work"):
+        (local.folder / name).mkdir()
+    for name in "pq":
+        train = ["train", "--name", "twin", "--workdir", "../work", "touch", f"{{run_dir}}/{name}"]
+        local.run(*train, cwd=local.folder / name)
+    local.run("clean", "--yes", "twin", cwd=local.folder / "p")
+    assert (local.folder / "work/.hvdlaunch/runs/twin/q").exists()
+    local.run("clean", "--yes", "twin", cwd=local.folder / "p", status=2)
+
+    local.write("q/.hvdlaunch/runs/broken/run.json", "{")
+    assert "leaving out" in local.run("report", cwd=local.folder / "q").err
+    local.run("clean", "--yes", cwd=local.folder / "q")
+    assert not [*local.folder.glob("*/.hvdlaunch/runs/*")]
 
 
 def test_exec_merges_what_is_alike(head):

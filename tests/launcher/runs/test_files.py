@@ -47,11 +47,11 @@ def test_fetch_copies_whole_files_and_names_the_others(head, cluster):
     assert found == ["whole\n", "1\n2\n", "1\n"]
 
 
-def test_each_run_keeps_its_own_results(head):
+def test_each_run_keeps_its_own_results(head, cluster):
     def train(name, *options):
         return head.run("train", *THERE, "--name", name, *options, "sh", "-c", save, name).err
 
-    save = "mkdir -p out; echo $0 > out/model"
+    save = "mkdir -p /mnt/scratch; ln -sfn /mnt/scratch out; echo $0 > out/model"
     for name in "AB":
         train(name)
     assert "out/model on a (2 bytes) is too large" in train("C", "--keep-limit", "0")
@@ -61,8 +61,25 @@ def test_each_run_keeps_its_own_results(head):
         copy = head.folder / f".hvdlaunch/runs/{name}/hosts/a/out/model"
         assert copy.read_text() == f"{name}\n"
     assert "has changed since the run ended" in head.run("fetch", "C", status=69).err
-    assert "is now the run D's" in train("A")
+    assert "A has results already" in train("A")
+    (earlier,) = cluster["a"].home.glob(".hvdlaunch/runs/A/results-*/before-attempt-1/a/out/model")
+    assert earlier.read_text() == "A\n"
+    save += "; exit 1"
+    for name in "EFE":
+        said = head.run("train", *THERE, "--name", name, "sh", "-c", save, name, status=1).err
+    assert "the run F has overwritten this run's out/model on a" in said
     assert not (head.folder / ".hvdlaunch/runs/C/hosts/a/out/model").exists()
+
+
+def test_a_lost_runs_copy_is_not_replaced_by_a_later_runs_file(head):
+    script = ["sh", "-c", "echo $0 > lost.txt; echo up; [ $0 = M ] || sleep 100"]
+    launch = head.start("train", *THERE, "--name", "L", *script, "L").wait_for("] up")
+    head.run("fetch", "--path", "lost.txt")
+    launch.process.kill()
+    head.run("stop")
+    head.run("train", *THERE, *script, "M")
+    assert "is kept" in head.run("fetch", "L", "--path", "lost.txt", status=69).err
+    assert (head.folder / ".hvdlaunch/runs/L/hosts/a/lost.txt").read_text() == "L\n"
 
 
 def test_a_run_beside_it_does_not_replace_a_saved_model(local, horovod):

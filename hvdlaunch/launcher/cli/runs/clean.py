@@ -15,13 +15,15 @@ from hvdlaunch.shared.text import columns, count, size_of
 @click.command("clean")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @click.option("--here", "only_here", is_flag=True, help="Leave the hosts alone.")
+@click.option("--failed", is_flag=True, help="Only runs that have failed.")
 @click.argument("names", nargs=-1, metavar="[RUN]...")
-def command(names: tuple[str, ...], yes: bool, only_here: bool) -> int:
+def command(names: tuple[str, ...], yes: bool, only_here: bool, failed: bool) -> int:
     """Remove runs, here and on their hosts, with their checkpoints and fetched results.
 
     The default is every run of this directory that has ended.
     """
     removals, is_complete = cleaning.survey(names, only_here, say)
+    removals = [each for each in removals if each.state == "failed" or not failed]
     if not removals:
         say("there is nothing to remove")
         return 0 if is_complete else EXIT_UNAVAILABLE
@@ -34,7 +36,9 @@ def command(names: tuple[str, ...], yes: bool, only_here: bool) -> int:
     size = size_of(sum(place.size for each in removals for place in each.places))
     what = f"{count(len(removals), 'run')} ({size})"
     if not yes:
-        click.echo(f"Remove {what}, with checkpoints and results? [y/N] ", err=True, nl=False)
+        click.echo(
+            f"Remove {what}, with checkpoints and copies of models? [y/N] ", err=True, nl=False
+        )
         answer = sys.stdin.readline()
         if not answer:
             click.echo(err=True)

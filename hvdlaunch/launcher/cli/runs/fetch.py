@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
+
 import click
 
 from hvdlaunch.errors import EXIT_UNAVAILABLE
+from hvdlaunch.launcher.cli.flags import say
 from hvdlaunch.launcher.runs.fetch import fetch
 from hvdlaunch.launcher.runs.mirror import open_run
 from hvdlaunch.launcher.runs.reader import Run
-from hvdlaunch.shared.text import printable
 
 
 @click.command("fetch")
@@ -20,9 +22,7 @@ def command(name: str | None, paths: tuple[str, ...]) -> int:
     """Copy a run's checkpoints, saved models and {run_dir} from its hosts to this machine."""
     with open_run(name) as run:
         run.refresh(logs=True)
-    complete = fetch(
-        Run(run.folder),
-        list(paths),
-        lambda text: click.echo(printable("hvdlaunch: " + text), err=True),
-    )
+    if (directory := run.last_start()[1]) not in (None, os.getcwd()):
+        say(f"{run.record['name']} is the run in {run.folder}, started from {directory}")
+    complete = fetch(Run(run.folder), list(paths), say)
     return 0 if complete else EXIT_UNAVAILABLE

@@ -11,6 +11,7 @@ from hvdlaunch.launcher.cli.flags import say
 from hvdlaunch.launcher.report.page import GENERATOR, page
 from hvdlaunch.launcher.report.story import story_of
 from hvdlaunch.launcher.runs.finding import candidates, known_runs
+from hvdlaunch.launcher.runs.reader import Run
 from hvdlaunch.shared import owned
 
 _MOST_BY_DEFAULT = 10
@@ -24,7 +25,8 @@ def command(names: tuple[str, ...], output: str | None) -> None:
 
     The default is this directory's latest ten runs.
     """
-    runs = [candidates(name)[0] for name in names] or known_runs()[:_MOST_BY_DEFAULT][::-1]
+    runs = [candidates(name)[0] for name in names]
+    runs = runs or list(filter(_is_readable, known_runs()[:_MOST_BY_DEFAULT]))[::-1]
     runs = list({os.path.realpath(run.folder): run for run in runs or candidates(None)}.values())
     path = os.path.realpath(os.path.expanduser(output or "report.html"))
     if os.path.exists(path) and not _may_replace(path):
@@ -40,6 +42,14 @@ def command(names: tuple[str, ...], output: str | None) -> None:
             f"cannot write {path}: {error.strerror}", "choose another --output"
         ) from None
     say(f"wrote {path}")
+
+
+def _is_readable(run: Run) -> bool:
+    try:
+        return bool(run.head_pointer or run.record)
+    except UsageError as error:
+        say(f"leaving out a run: {error.message}")
+        return False
 
 
 def _may_replace(path: str) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from typing import Any
 
 import click
 
+from hvdlaunch.errors import UsageError
 from hvdlaunch.launcher.cli.flags import ALL_OPTIONS, given, say, with_flags
 from hvdlaunch.launcher.cli.train import is_extra_task, run_job
 from hvdlaunch.launcher.masking import hide_secret_arguments
@@ -20,19 +22,25 @@ _FIXED = ("name", "run_dir", "fresh", "resume", "data", "eval_data", "preset", "
 
 @with_flags({key: option for key, option in ALL_OPTIONS.items() if key not in _FIXED})
 @click.command("resume")
-@click.argument("run_name", required=False, metavar="[RUN]")
-def command(run_name: str | None, **flags: Any) -> int:
+@click.argument("words", nargs=-1, metavar="[RUN] [-- ARGUMENT...]")
+def command(words: tuple[str, ...], **flags: Any) -> int:
     """Go on with a run, in its directory, with its stored command and options.
 
     RUN is a name or a run's folder; the default is the latest. Options that are given here replace
-    the stored ones, so --hosts moves the run.
+    the stored ones, so --hosts moves the run. Arguments after -- are added to the script's.
     """
     if is_extra_task():
         return 0
     hide_secret_arguments()
-    with open_run(run_name) as run:
+    run_name, *more = words if words and not words[0].startswith("-") else ("", *words)
+    if more and not more[0].startswith("-"):
+        raise UsageError(
+            f"resume takes one run, and then only flags for its script, but not {more[0]}",
+            "write them as in `hvdlaunch resume RUN -- --epochs 10`",
+        )
+    with open_run(run_name or None) as run:
         spec, directory = job_of(run, given(flags), functools.partial(allocated_nodes, os.environ))
     if directory != os.getcwd():
         say(f"resuming in {directory}")
         os.chdir(directory)
-    return run_job(spec)
+    return run_job(dataclasses.replace(spec, command=(*spec.command, *more)))
