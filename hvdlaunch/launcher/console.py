@@ -115,14 +115,16 @@ class Console:
 
     def stop_showing_ranks(self) -> None:
         """Stop printing the ranks' output, because the launcher is leaving its terminal."""
-        self.show(None)
+        self.is_live = False
+        self._put(2, b"", block=b"")
         self.flush()
-        self._shows_ranks = self.is_live = False
+        self._shows_ranks = False
 
     def _put(self, fd: int, data: bytes, always: bool = False, block: bytes | None = None) -> bool:
         with self._drawing:
             erase = b"\r\x1b[J" if self._block else b""
-            self._block = self._block if block is None else block
+            if block is not None:
+                self._block = block if self.is_live else b""
             return self._writers[fd].put(fd, erase + data + self._block, always)
 
     def is_first(self, topic: object) -> bool:

@@ -8,7 +8,7 @@ import re
 import stat
 import threading
 import time
-from typing import Dict, Iterator, List, Set, Tuple
+from typing import Dict, List, Optional, Set, Tuple
 
 from hvdlaunch.host.agent import syncing
 from hvdlaunch.host.agent.files import native_path
@@ -18,7 +18,7 @@ from hvdlaunch.shared.checkpoint_names import name_of
 from hvdlaunch.shared.checksums import stamp
 from hvdlaunch.shared.native import from_native, to_native
 from hvdlaunch.shared.protocol.orders import Keeping, KeepSaved
-from hvdlaunch.shared.protocol.questions import KeepResults, Result
+from hvdlaunch.shared.protocol.questions import KeepResults, Result, Written
 from hvdlaunch.shared.run_folders import CONTROL, RECORD, holds_workdir
 from hvdlaunch.shared.trees import place_under
 
@@ -54,18 +54,20 @@ class Results:
                 if is_wanted and status.st_size <= _room(order.keeping) - used:
                     self._copy(path, status, order.keeping)
 
-    def keep_all(self, request: KeepResults) -> Dict[str, Result]:
+    def keep_all(self, request: KeepResults) -> Written:
         keeping, since = request.keeping, self._started or time.time() - request.seconds
         syncing.note_results(keeping.workdir, since)
         with self._copying:
-            found = dict(_written_since(since, request))
+            found, passed_over = _written_since(since, request)
             room, results = _room(keeping), {}
             for path, copy in list(self._kept.items()):
                 if path in found and _is_of_another_run(path, found[path], keeping):
                     results[path], room = copy, room - copy.size
                 elif not os.path.exists(path):
                     self._drop(path, keeping)
-            for path in sorted(found, key=lambda path: -found[path].st_mtime)[:_MOST_FILES]:
+            newest = sorted(found, key=lambda path: -found[path].st_mtime)
+            passed_over = next(iter(newest[_MOST_FILES:]), passed_over)
+            for path in newest[:_MOST_FILES]:
                 status = found[path]
                 is_known = request.known.get(from_native(path)) == stamp(status)
                 if is_known or _is_of_another_run(path, status, keeping):
@@ -77,7 +79,8 @@ class Results:
                 with contextlib.suppress(OSError):
                     results[path] = self._copy(path, status, keeping)
                     room -= status.st_size
-        return {from_native(path): result for path, result in {**self._kept, **results}.items()}
+        files = {from_native(path): result for path, result in {**self._kept, **results}.items()}
+        return Written(files, passed_over and from_native(passed_over))
 
     def _copy(self, path: str, status: os.stat_result, keeping: Keeping) -> Result:
         import shutil
@@ -135,14 +138,20 @@ def _is_result(path: str, keeping: Keeping) -> bool:
     return not (name.startswith(".") or name.endswith((".py", ".pyc")) or name_of(name))
 
 
-def _written_since(since: float, request: KeepResults) -> Iterator[Tuple[str, os.stat_result]]:
-    """Look breadth first, so that a large tree of data costs only its deepest levels."""
+def _written_since(
+    since: float, request: KeepResults
+) -> Tuple[Dict[str, os.stat_result], Optional[str]]:
+    """Return the new files, and where the time ran out.
+
+    The search is breadth first, so that a large tree of data costs only its deepest levels.
+    """
+    found = {}
     workdir = request.keeping.workdir
     roots = [os.path.normpath(native_path(workdir, path)) for path in (".", *request.paths)]
     waiting = collections.deque(dict.fromkeys(roots))
     seen, deadline = set(roots), time.monotonic() + _LOOKING_SECONDS
     entered: Set[Tuple[int, int]] = set()
-    while waiting:
+    while waiting and time.monotonic() < deadline:
         path = waiting.popleft()
         with contextlib.suppress(OSError, ValueError):
             is_near = path in roots or os.path.dirname(path) == native_path(workdir)
@@ -150,21 +159,19 @@ def _written_since(since: float, request: KeepResults) -> Iterator[Tuple[str, os
             if stat.S_ISREG(status.st_mode):
                 is_new = status.st_ctime >= since and status.st_uid == os.getuid()
                 if is_new and _is_result(path, request.keeping):
-                    yield path, status
+                    found[path] = status
             elif stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in entered:
                 entered.add((status.st_dev, status.st_ino))
                 inside = _entries(path, status.st_mtime >= since, path == native_path(workdir))
                 waiting.extend(each for each in inside if each not in seen)
                 seen.update(inside)
-        if time.monotonic() > deadline:
-            return
+    return found, waiting[0] if waiting else None
 
 
 def _entries(folder: str, has_new: bool, is_workdir: bool) -> List[str]:
     names = os.listdir(folder)
-    is_other = {"pyvenv.cfg", "conda-meta", owned.MARK} & set(names) or {RECORD, CONTROL} <= set(
-        names
-    )
+    is_run = RECORD in names and CONTROL in names
+    is_other = is_run or {"pyvenv.cfg", "conda-meta", owned.MARK}.intersection(names)
     if not is_workdir and (is_other or (len(names) > _MANY_FILES and not has_new)):
         return []
     shown = (name for name in names if name[0] != "." and name != "__pycache__")

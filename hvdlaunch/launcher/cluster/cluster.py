@@ -218,6 +218,10 @@ class Cluster:
         while not isinstance(self.receive_unless_signalled(deadline)[1], Timeout):
             pass
 
+    def discard_messages(self) -> None:
+        while not isinstance(self.receive(time.monotonic())[1], Timeout):
+            pass
+
     def _on_signal(self, number: int, _: object) -> None:
         self.post(Signal(number))
 

@@ -63,8 +63,7 @@ def keep_results(
     paths = [*dict.fromkeys(saved), *(each for each in named if each[:1] != "-")]
     paths = [path for path in paths if os.path.normpath(path) not in _EVERYONES]
     found: dict[str, Mapping[str, Result]] = {}
-    with contextlib.suppress(Interrupted):  # The signal that has ended the job is still queued.
-        cluster.pause(time.monotonic())
+    cluster.discard_messages()  # The signals that have ended the job may still be queued.
     try:
         for group in (hosts[:1], hosts[1:]):  # On a shared disk, the first host does it for all.
             known = {path: each.stamp for own in found.values() for path, each in own.items()}
@@ -73,7 +72,15 @@ def keep_results(
                 host.name: KeepResults(_keeping(plan, host, run), seconds, paths, known)
                 for host in group
             }
-            found |= cluster.ask(questions, _COPYING_SECONDS)
+            written = cluster.ask(questions, _COPYING_SECONDS)
+            for host in group:
+                found[host.name] = written[host.name].files
+                if path := written[host.name].passed_over:
+                    console.say(
+                        f"{host.name} has too many files to look through: if the run wrote "
+                        f"{place_under(path, host.facts.workdir)} or others as deep, they have no "
+                        "copy. Files under {run_dir} need none"
+                    )
     except LaunchError as error:
         if not (isinstance(error, Interrupted) and found):
             console.warn(f"what the run wrote has not been copied to its folder: {error.message}")

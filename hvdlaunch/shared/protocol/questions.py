@@ -193,9 +193,13 @@ class Result(Record):
     is_kept: bool
 
 
-class KeepResults(Question[Mapping[str, Result]]):
-    """The answer has each file that the run has written."""
+class Written(Record):
+    files: Mapping[str, Result]
+    passed_over: Optional[str]
+    """The first path that was left out, if there were too many to see to."""
 
+
+class KeepResults(Question[Written]):
     keeping: Keeping
     seconds: float
     """How long ago the run began, for an agent that has joined it later."""

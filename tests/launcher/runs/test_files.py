@@ -71,6 +71,12 @@ def test_each_run_keeps_its_own_results(head, cluster):
     assert not (head.folder / ".hvdlaunch/runs/C/hosts/a/out/model").exists()
 
 
+def test_results_beyond_the_search_are_reported(local):
+    assert "too many files" not in local.run("train", "touch", "one").err
+    said = local.run("train", "sh", "-c", "mkdir out; cd out; seq 5001 | xargs touch").err
+    assert "if the run wrote out/" in said
+
+
 def test_a_lost_runs_copy_is_not_replaced_by_a_later_runs_file(head):
     script = ["sh", "-c", "echo $0 > lost.txt; echo up; [ $0 = M ] || sleep 100"]
     launch = head.start("train", *THERE, "--name", "L", *script, "L").wait_for("] up")
