@@ -85,6 +85,21 @@ def test_a_live_run_has_the_same_status(local):
     local.run("stop")
 
 
+def test_a_stopped_run_is_listed_reported_resumed_and_cleaned(local):
+    run = stopped_run(local)
+    local.write("train.py", "import os; print(os.environ['HVDLAUNCH_ATTEMPT'])")
+    (listed,) = output(local, "runs", "--json")["runs"]
+    assert (listed["name"], listed["state"], listed["size"]) == ("stopped", "stopped", 2)
+    local.run("report")
+    assert "<title>stopped</title>" in (local.folder / "report.html").read_text()
+    record = run / "run.json"
+    record.write_text(record.read_text().replace("/opt/venv/bin/python", sys.executable))
+    assert local.run("resume").lines() == ["1"] * 2
+    local.run("clean", "--yes")
+    assert not run.exists()
+    assert any((local.folder / "checkpoints").iterdir())
+
+
 def test_a_stopped_run_resumes_to_the_same_weights(local, python):
     keras = "keras3" if python == sys.executable else "keras2"
     run = stopped_run(local, keras)
@@ -115,6 +130,10 @@ def test_a_run_on_a_head_is_read_and_resumed(head, cluster):
     assert (
         json.loads((remote / "run.json").read_text())["id"] == released("head/run/run.json")["id"]
     )
+    assert head.run("resume", "on-head").lines() == ["2"] * 2
+    head.run("clean", "--yes", "on-head")
+    assert not remote.exists()
+    assert not (head.folder / ".hvdlaunch/runs/on-head").exists()
 
 
 def test_the_record_of_a_sync_protects_a_change_on_the_host(head, cluster):

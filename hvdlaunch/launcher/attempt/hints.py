@@ -94,17 +94,17 @@ def hint_for(output: str, host: HostPlan) -> Hint | None:
     if found:
         return None if found.fix == _NEEDS_THE_FILE and host.spec.is_local else found
     place = f"--python {host.facts.python}" if host.spec.is_local else "--hosts HOSTS"
-    if not ((host.keras or "").startswith("3.") and _OF_KERAS_2.search(message)):
-        missing = re.search(r"No module named '(\w+)", message)
+    if (host.keras or "").startswith("3.") and _OF_KERAS_2.search(message):
         fix = (
-            f"list the package that has {missing and missing[1]} in a file, and run "
-            f"`hvdlaunch setup --requirements FILE {place}`"
-            + "; --sync sends modules of your own"
-            * (not host.spec.is_local)
+            f"the script seems to be written for Keras 2, and has got Keras {host.keras}: run "
+            f"`hvdlaunch setup --keras 2 {place}`"
         )
-        return missing and Hint("", fix, recurs=True)
-    fix = (
-        f"the script seems to be written for Keras 2, and has got Keras {host.keras}: run "
-        f"`hvdlaunch setup --keras 2 {place}`"
-    )
+    elif missing := re.search(r"No module named '(\w+)'", message):  # Not a part of a package.
+        fix = (
+            f"list the package that has {missing[1]} in a file, and run "
+            f"`hvdlaunch setup --requirements FILE {place}`"
+        )
+        fix += "" if host.spec.is_local else "; --sync sends modules of your own"
+    else:
+        return None
     return Hint("", fix, recurs=True)

@@ -13,6 +13,7 @@ from hvdlaunch.launcher.attempt.events import Event, messages_in
 from hvdlaunch.launcher.cluster.cluster import Cluster, Interrupted
 from hvdlaunch.launcher.console import Console
 from hvdlaunch.launcher.job.restarts import FinishedAttempt
+from hvdlaunch.launcher.masking import MASK, masked
 from hvdlaunch.launcher.plan.commands import script_of
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
 from hvdlaunch.launcher.runs import results
@@ -59,8 +60,8 @@ def keep_results(
         return
     saved = [each.path for each in messages_in(events, reports.Saved)]
     saved += [path for each in messages_in(events, reports.Wrote) for path in each.stamps]
-    named = (argument.rpartition("=")[2] for argument in plan.spec.command[1:])
-    paths = [*dict.fromkeys(saved), *(each for each in named if each[:1] != "-")]
+    named = (argument.rpartition("=")[2] for argument in masked(plan.spec.command[1:]))
+    paths = [*dict.fromkeys(saved), *(x for x in named if x[:1] != "-" and MASK not in x)]
     paths = [path for path in paths if os.path.normpath(path) not in _EVERYONES]
     found: dict[str, Mapping[str, Result]] = {}
     cluster.discard_messages()  # The signals that have ended the job may still be queued.

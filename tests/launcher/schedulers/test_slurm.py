@@ -94,6 +94,16 @@ def test_srun_before_hvdlaunch_starts_one_job(login, slurm):
     assert job.out.count("needs no `srun`") == 1
 
 
+def test_a_run_is_resumed_in_another_allocation(login):
+    show = ["sh", "-c", "echo {attempt} {lr}"]
+    login.spawn("salloc", "-w", "a", HVDLAUNCH, "train", "--name", "n", "--lr", "1", *show).finish(
+        0
+    )
+    assert "sbatch --wrap 'hvdlaunch resume n'" in login.run("resume", status=2).err
+    done = login.spawn("salloc", "-w", "b,c", HVDLAUNCH, "resume", "n").finish(0)
+    assert by_host(done.out) == {"b": ["1 2.0"], "c": ["1 2.0"]}
+
+
 def test_a_heterogeneous_job_is_refused(login):
     job = Job(login, "-N1", "--wrap", "hvdlaunch train true", ":", "-N1")
     assert "fix:" in job.wait_for("error: this is a heterogeneous Slurm job").out
