@@ -28,7 +28,7 @@ test: .venv/installed-dev
 	tests/prepare.sh environments
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-# The long launches that `make test` runs on one Keras only, on the others.
+# The long launches that `make test` runs in one setting only, in the others.
 test-further: .venv/installed-dev
 	tests/prepare.sh system
 	tests/prepare.sh environments

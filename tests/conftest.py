@@ -22,11 +22,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The longest files, longest first. Started late, one of them would keep a core busy by itself.
-# Keras 2 is always tried on the library's and --auto's main trials, and on a resume.
+# Long launches that repeat another in a second setting. Keras 2 is always tried on --auto's main
+# trials, on Horovod's own API, and on resumes under the library.
 FURTHER = re.compile(
-    r"test_(fast|resume|equivalence|scaling)\.py.*\[.*keras2|test_right_scripts.*keras2|test_training\.py.*\[.*tf_keras"
+    r"test_(fast|resume|equivalence|scaling|library)\.py.*\[.*keras2|test_right_scripts.*keras2"
+    r"|test_training\.py.*\[.*(tf_keras|oldest)|auto/test_scaling\.py.*\[.*library"
+    r"|other_launchers\[mpirun|test_a_job_that_is_killed_in_each_fit"
 )
+# The longest files, longest first. Started late, one of them would keep a core busy by itself.
 LONGEST = [
     *(
         "resume",

@@ -87,14 +87,14 @@ def test_a_live_run_has_the_same_status(local):
 
 def test_a_stopped_run_is_listed_reported_resumed_and_cleaned(local):
     run = stopped_run(local)
-    local.write("train.py", "import os; print(os.environ['HVDLAUNCH_ATTEMPT'])")
+    local.write("train.py", "import os; print(os.environ['HVDLAUNCH_WARMUP_EPOCHS'])")
     (listed,) = output(local, "runs", "--json")["runs"]
     assert (listed["name"], listed["state"], listed["size"]) == ("stopped", "stopped", 2)
     local.run("report")
     assert "<title>stopped</title>" in (local.folder / "report.html").read_text()
     record = run / "run.json"
     record.write_text(record.read_text().replace("/opt/venv/bin/python", sys.executable))
-    assert local.run("resume").lines() == ["1"] * 2
+    assert [float(line) for line in local.run("resume").lines()] == [2, 2]
     local.run("clean", "--yes")
     assert not run.exists()
     assert any((local.folder / "checkpoints").iterdir())

@@ -1,5 +1,6 @@
 """Small training problems that plain Keras and the library both solve. It imports only Keras."""
 
+import gc
 import json
 import os
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 # At 1 ms, Horovod's polling takes a fifth of the CPU while these ranks trace their steps.
 os.environ.setdefault("HOROVOD_CYCLE_TIME", "4")
+gc.set_threshold(100_000)  # and collecting garbage a seventh
 keras = tf.keras
 ROWS, EPOCHS, BASE_RATE = 112, 2, 0.02  # three full global batches of 32, and one of 16
 _random = np.random.RandomState(1)

@@ -1,5 +1,6 @@
 """Plain Keras, with fits of many kinds. With an argument, the job dies once in each of them."""
 
+import gc
 import json
 import os
 import random
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 # At 1 ms, Horovod's polling takes a fifth of the CPU while these ranks trace their steps.
 os.environ.setdefault("HOROVOD_CYCLE_TIME", "4")
+gc.set_threshold(100_000)  # and collecting garbage a seventh
 keras = tf.keras
 callbacks, layers = keras.callbacks, keras.layers
 ATTEMPT = int(os.environ["HVDLAUNCH_ATTEMPT"])

@@ -4,6 +4,7 @@ A script's first argument multiplies the batch and the rate of the trials that a
 process with that argument stands for that many ranks.
 """
 
+import gc
 import json
 import os
 import sys
@@ -14,6 +15,7 @@ import tensorflow as tf
 
 # At 1 ms, Horovod's polling takes a fifth of the CPU while these ranks trace their steps.
 os.environ.setdefault("HOROVOD_CYCLE_TIME", "4")
+gc.set_threshold(100_000)  # and collecting garbage a seventh
 keras = tf.keras
 KERAS_3 = hasattr(keras, "Variable")
 TIMES = int(sys.argv[1])
