@@ -9,6 +9,8 @@ from typing import Any, Callable, List, Optional, Sequence
 from hvdlaunch.shared.manifests.layout import is_relative
 from hvdlaunch.shared.manifests.rows import Manifest
 
+_QUOTE, _COLON, _SLASH = b'":/'  # Looking for a number in bytes is much quicker than for bytes.
+
 
 def shard_delimiter(manifest: Manifest) -> str:
     """The script reads shards as it would read the manifest, so the delimiter stays.
@@ -79,11 +81,11 @@ def rewriter(manifest: Manifest) -> Optional[Callable[[bytes], bytes]]:
     def quick(raw: bytes) -> bytes:
         """Parsing and writing every row with the csv module would take three times as long."""
         cells = raw.split(mark, last + 1)
-        if len(cells) <= last or b'"' in raw or b"://" in raw:
+        if len(cells) <= last or _QUOTE in raw or (_COLON in raw and b"://" in raw):
             return general(raw)
         for column in columns:
             cell = cells[column]
-            if cell[:1] not in b"/" and (len(cell) > 4 or is_relative(cell.decode())):
+            if cell[0] != _SLASH if len(cell) > 4 else is_relative(cell.decode()):
                 cells[column] = prefix + cell
         return mark.join(cells)
 
