@@ -66,15 +66,13 @@ def _write_deal(deal: Deal, deals: Sequence[Deal], is_resumed: bool) -> None:
 
 
 def _write_rows(manifest: Manifest, rows: Sequence[int], path: str) -> None:
-    change = rewrite.rewriter(manifest)
     with owned.replacing(path) as file, contextlib.ExitStack() as stack:
         write = file.write
         if is_gzipped(manifest.path):
             write = stack.enter_context(gzip.GzipFile("", "wb", 1, file, mtime=0)).write
         write(rewrite.header(manifest))
         for start in range(0, len(rows), _ROWS_AT_ONCE):
-            raw = manifest.raw(rows[start : start + _ROWS_AT_ONCE])
-            write(b"\n".join(map(change, raw) if change else raw) + b"\n")
+            write(rewrite.lines(manifest, rows[start : start + _ROWS_AT_ONCE]))
 
 
 def _link_files(given: str, files: Sequence[str], folder: str, path: str) -> None:

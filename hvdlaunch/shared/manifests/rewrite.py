@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 from typing import Any, Callable, List, Optional, Sequence
 
 from hvdlaunch.shared.manifests.layout import is_relative
@@ -52,11 +53,36 @@ def resolved(manifest: Manifest, raw: bytes) -> Any:
     return row[0] if kind == "lines" else row
 
 
-def rewriter(manifest: Manifest) -> Optional[Callable[[bytes], bytes]]:
+def lines(manifest: Manifest, rows: Sequence[int]) -> bytes:
+    """Return these rows as a shard holds them."""
+    raw, change = list(manifest.raw(rows)), _rewriter(manifest)
+    text = b"\n".join([b"", *raw])
+    if change and _has_plain_paths_first(manifest, text):
+        text = text.replace(b"\n", b"\n" + _encoded(manifest.folder + "/"))
+    elif change:
+        text = b"\n".join([b"", *map(change, raw)])
+    return text[1:] + b"\n"
+
+
+def _has_plain_paths_first(manifest: Manifest, text: bytes) -> bool:
+    """Tell whether every line of a table begins with its only path, which is relative."""
+    if tuple(manifest.layout.paths) != (0,) or not _needs_no_parsing(manifest):
+        return False
+    mark = re.escape(manifest.layout.delimiter).encode()
+    other = re.search(b"\n(?![^/\n%b][^\n%b]{4})" % (mark, mark), text)
+    return not (other or _QUOTE in text or b"://" in text)
+
+
+def _needs_no_parsing(manifest: Manifest) -> bool:
+    mark = manifest.layout.delimiter
+    is_plain = manifest.layout.kind == "table" and shard_delimiter(manifest) == mark
+    return is_plain and not set(manifest.folder) & set('"\r\n' + mark)
+
+
+def _rewriter(manifest: Manifest) -> Optional[Callable[[bytes], bytes]]:
     """Return a function from a manifest's row to a shard's, or None if rows need no change."""
     layout = manifest.layout
-    same_marks = shard_delimiter(manifest) == layout.delimiter
-    if same_marks and not layout.paths:
+    if shard_delimiter(manifest) == layout.delimiter and not layout.paths:
         return None
     if layout.kind == "json":
         # Half of a surrogate pair, as in a text that was cut short, stays an escape.
@@ -72,7 +98,7 @@ def rewriter(manifest: Manifest) -> Optional[Callable[[bytes], bytes]]:
     def general(raw: bytes) -> bytes:
         return _joined(manifest, resolved(manifest, raw))
 
-    if not same_marks or set(manifest.folder) & set('"\r\n' + layout.delimiter):
+    if not _needs_no_parsing(manifest):
         return general
     mark, prefix = layout.delimiter.encode(), _encoded(manifest.folder + "/")
     columns: List[int] = list(map(int, layout.paths))
