@@ -18,6 +18,7 @@ from hvdlaunch.launcher.plan.commands import script_of
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
 from hvdlaunch.launcher.runs import results
 from hvdlaunch.launcher.runs.paths import RUNS, RunPaths
+from hvdlaunch.launcher.runs.reader import Run
 from hvdlaunch.launcher.runs.writer import RunDirectory
 from hvdlaunch.shared.protocol import reports
 from hvdlaunch.shared.protocol.orders import Keeping, KeepSaved
@@ -27,6 +28,7 @@ from hvdlaunch.shared.trees import place_under
 
 _COPYING_SECONDS = 300
 _RECENT_RUNS = 20
+_ANY_RUN = RunPaths(os.path.join(RUNS, "*"))
 _EVERYONES = ("/", "/tmp", "/var/tmp", "/dev/shm", "~")
 
 
@@ -99,9 +101,8 @@ def warn_of_shared_results(
     cluster: Cluster, plan: LaunchPlan, run: RunDirectory, console: Console
 ) -> None:
     """Look at the files that other runs of this script have left, and that are still there."""
-    records = glob.glob(RunPaths(os.path.join(RUNS, "*")).results)
-    with contextlib.suppress(OSError):
-        records = sorted(records, key=os.path.getmtime)[-_RECENT_RUNS:]
+    _warn_of_unfinished_copies(plan, console)
+    records = _recent(_ANY_RUN.results)
     own = results.read(run.paths, plan.run.id) or {}
     if run.earlier_results and any(own.values()):
         folder = RunPaths(plan.hosts[0].run_dir).kept(plan.run.id, run.earlier_results)
@@ -129,6 +130,36 @@ def warn_of_shared_results(
                     f"\n  fix: if the script goes on from it, press Ctrl-C and copy it back from "
                     f"{copies}"
                 )
+
+
+def _recent(pattern: str) -> list[str]:
+    paths = glob.glob(pattern)
+    with contextlib.suppress(OSError):
+        paths.sort(key=os.path.getmtime)
+    return paths[-_RECENT_RUNS:]
+
+
+def _warn_of_unfinished_copies(plan: LaunchPlan, console: Console) -> None:
+    """A run that is live or lost has copies of its Keras models only."""
+    script = script_of(plan.spec.command)
+    if not script or any("{run_dir}" in word for word in plan.spec.command):
+        return
+    is_last = True
+    for other in (Run(os.path.dirname(path)) for path in reversed(_recent(_ANY_RUN.record))):
+        with contextlib.suppress(LaunchError):
+            record = other.record
+            command = record.get("spec", {}).get("command", ())
+            if record["id"] == plan.run.id or script_of(command) != script:
+                continue
+            state = other.status()["state"] if record["state"] == "running" else None
+            if state == "running" or (state == "lost" and is_last):
+                console.warn(
+                    f"the run {record['name']} of {script} is {state}, so only its Keras models "
+                    "have copies. Other files that both runs write will be mixed up or replaced"
+                    "\n  fix: have the script save under {run_dir}"
+                )
+                return
+            is_last = False
 
 
 def _still_there(cluster: Cluster, host: HostPlan, files: dict[str, Result]) -> dict[str, Result]:

@@ -1,6 +1,7 @@
 """The user's files in a run's folder, each run's own results, and what `fetch` brings."""
 
 import json
+import re
 
 from tests.support.launching import wait_until
 
@@ -75,6 +76,23 @@ def test_results_beyond_the_search_are_reported(local):
     assert "too many files" not in local.run("train", "touch", "one").err
     said = local.run("train", "sh", "-c", "mkdir out; cd out; seq 5001 | xargs touch").err
     assert "if the run wrote out/" in said
+
+
+def test_a_run_without_copies_is_named_before_another_may_overwrite_its_files(local):
+    def warnings(*arguments):
+        return re.findall(r"the run first of s.py is (\w+)", local.run("train", *arguments).err)
+
+    local.write("s.py", "import sys, time; print('up'); time.sleep(100 * ('wait' in sys.argv))")
+    first = local.start("train", "--name", "first", "s.py", "wait").wait_for("] up")
+    assert warnings("s.py") == ["running"]
+    assert warnings("s.py", "{run_dir}") == warnings("true") == []
+    local.run("stop", "first")
+    first.finish(75)
+    assert warnings("s.py") == []
+    first = local.start("resume", "first").wait_for("] up")
+    first.process.kill()
+    first.finish()
+    assert [warnings("s.py"), warnings("s.py")] == [["lost"], []]
 
 
 def test_a_lost_runs_copy_is_not_replaced_by_a_later_runs_file(head):
