@@ -106,6 +106,27 @@ def test_rewriting_can_be_turned_off_and_spares_what_is_no_path(cut, tmp_path):
     assert cut.paths[0][1].with_name("b.wav").exists()
 
 
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ("clip-9.wav,9", "{}/clip-9.wav,9"),
+        ('"clip-9.wav",9', "{}/clip-9.wav,9"),
+        ("/clip-9.wav,9", "/clip-9.wav,9"),
+        ("s3://clip-9.wav,9", "s3://clip-9.wav,9"),
+        ("null,9", "null,9"),
+        (",9", ",9"),
+    ],
+)
+def test_a_row_among_plain_paths_is_rewritten_as_it_would_be_alone(cut, tmp_path, row, expected):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    for n in range(10):
+        (folder / f"clip-{n}.wav").touch()
+    plain = [f"clip-{n}.wav,{n}" for n in range(9)]
+    (shard,) = cut({"m.csv": "\n".join([*plain, row]) + "\n"}, ranks=1)
+    assert shard.splitlines() == [*(f"{folder}/{each}" for each in plain), expected.format(folder)]
+
+
 def tfrecord(count):
     length = struct.pack("<Q", 3)
     return (length + struct.pack("<I", _masked_crc32c(length)) + b"a\nb" + b"crc!") * count

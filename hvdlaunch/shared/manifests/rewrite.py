@@ -56,19 +56,16 @@ def resolved(manifest: Manifest, raw: bytes) -> Any:
 def lines(manifest: Manifest, rows: Sequence[int]) -> bytes:
     """Return these rows as a shard holds them."""
     raw, change = list(manifest.raw(rows)), _rewriter(manifest)
-    text = b"\n".join([b"", *raw])
-    if change and _has_plain_paths_first(manifest, text):
-        text = text.replace(b"\n", b"\n" + _encoded(manifest.folder + "/"))
-    elif change:
-        text = b"\n".join([b"", *map(change, raw)])
-    return text[1:] + b"\n"
+    if tuple(manifest.layout.paths) == (0,) and _needs_no_parsing(manifest):
+        text = b"\n".join([b"", *raw])
+        if _has_plain_paths_first(text, manifest.layout.delimiter):
+            return text.replace(b"\n", b"\n" + _encoded(manifest.folder + "/"))[1:] + b"\n"
+    return b"\n".join(map(change, raw) if change else raw) + b"\n"
 
 
-def _has_plain_paths_first(manifest: Manifest, text: bytes) -> bool:
-    """Tell whether every line of a table begins with its only path, which is relative."""
-    if tuple(manifest.layout.paths) != (0,) or not _needs_no_parsing(manifest):
-        return False
-    mark = re.escape(manifest.layout.delimiter).encode()
+def _has_plain_paths_first(text: bytes, delimiter: str) -> bool:
+    """Tell whether a relative path follows every line break, and no cell is quoted."""
+    mark = re.escape(delimiter).encode()
     other = re.search(b"\n(?![^/\n%b][^\n%b]{4})" % (mark, mark), text)
     return not (other or _QUOTE in text or b"://" in text)
 
