@@ -31,6 +31,8 @@ def job(request, nothing_left):
     """In a folder that everyone can enter, and with a umask that hides nothing."""
     if os.geteuid():
         needs.lacking("root, to act as another user")
+    if request.param == "mpi":
+        needs.program("mpirun")
     folder = Path(tempfile.mkdtemp())
     folder.chmod(0o755)
     env = {"XDG_CACHE_HOME": f"{folder}/cache", "XDG_STATE_HOME": f"{folder}/state"}
