@@ -1,18 +1,24 @@
 """Gather `HostFacts`. Nothing here imports TensorFlow."""
 
+import contextlib
+import json
 import os
 import sys
-from typing import Optional
+from typing import Any, Dict, List, Optional
 
 from hvdlaunch.host.probes import machine, packages, scripts
 from hvdlaunch.host.probes.gpus import DEADLINE_SECONDS, GpuFacts, find_gpus
 from hvdlaunch.host.probes.interfaces import list_interfaces, network_id
 from hvdlaunch.host.probes.mpi import MpiFacts, find_mpi
-from hvdlaunch.host.system.children import BUNDLE, is_program
+from hvdlaunch.host.system.children import BUNDLE, is_program, run
+from hvdlaunch.host.system.environment import job_path
 from hvdlaunch.shared.checksums import checksum
+from hvdlaunch.shared.invocation import is_python
 from hvdlaunch.shared.native import from_native, to_native
 from hvdlaunch.shared.protocol.facts import HostFacts, Package
 from hvdlaunch.shared.protocol.questions import GatherFacts
+
+_PYTHON_SECONDS = 30
 
 
 def gather(question: GatherFacts) -> HostFacts:
@@ -24,7 +30,8 @@ def gather(question: GatherFacts) -> HostFacts:
 
     search = [os.path.abspath(os.path.dirname(script))] if script.endswith(".py") else []
     search += [os.path.abspath(entry) for entry in env.get("PYTHONPATH", "").split(":") if entry]
-    python = packages.describe(search + sys.path)
+    path = to_native(job_path(from_native(env.get("PATH", os.defpath))))
+    python = _describe_python(program, search, {**env, "PATH": path})
     found = {name: Package(**fields) for name, fields in python["packages"].items()}
     tensorflow, horovod = found.get("tensorflow"), found.get("horovod")
     cuda_libraries = []
@@ -34,16 +41,15 @@ def gather(question: GatherFacts) -> HostFacts:
 
     gpus = find_gpus(env, question.gpu_seconds or DEADLINE_SECONDS) if question.gpus else GpuFacts()
     mpi = find_mpi(env) if question.mpi else MpiFacts()
-    path = os.pathsep.join([env.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     return HostFacts(
         workdir=from_native(os.getcwd()),
         home=from_native(os.path.expanduser("~")),
         workdir_problem=workdir_problem,
         bundle=from_native(BUNDLE),
-        python=from_native(sys.executable),
+        python=from_native(python["executable"]),
         python_version=python["version"],
         packages=found,
-        has_chosen_keras_2=os.path.exists(os.path.join(sys.prefix, packages.KERAS_2_MARK)),
+        has_chosen_keras_2=os.path.exists(os.path.join(python["prefix"], packages.KERAS_2_MARK)),
         legacy_keras=env.get("TF_USE_LEGACY_KERAS"),
         nvidia_hardware=gpus.nvidia_hardware,
         has_nvidia_smi=gpus.has_nvidia_smi,
@@ -72,6 +78,17 @@ def gather(question: GatherFacts) -> HostFacts:
         needs=sorted({*scanned.needs, *question.needs}),
         variables_mentioned=scanned.variables_mentioned,
     )
+
+
+def _describe_python(program: str, search: List[str], env: Dict[str, str]) -> Dict[str, Any]:
+    """Describe the interpreter that the command names, if it can answer, or else the job's."""
+    if is_python(program) and is_program(program, env["PATH"]):
+        with contextlib.suppress(OSError):
+            output = run([program, packages.__file__, *search], _PYTHON_SECONDS, env)[1]
+            for line in output.splitlines():
+                if line.startswith('{"executable"'):
+                    return dict(json.loads(line))
+    return packages.describe(search + sys.path)
 
 
 def _enter(workdir: str) -> Optional[str]:

@@ -1,7 +1,7 @@
 """Find out which packages an interpreter would import, without importing them.
 
-Run as a program, it describes its own interpreter in JSON. It imports nothing from
-hvdlaunch, so that any interpreter can run the bare file.
+Run as a program, it describes its own interpreter in JSON, and searches its arguments first.
+It imports nothing from hvdlaunch, so that any interpreter can run the bare file.
 """
 
 import contextlib
@@ -167,4 +167,4 @@ def describe(path: List[str]) -> Dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(describe([entry for entry in sys.path if entry])))
+    print(json.dumps(describe([entry for entry in sys.argv[1:] + sys.path if entry])))

@@ -30,9 +30,11 @@ def environment(launch: HostLaunch) -> Dict[str, str]:
 def with_job_programs(env: Dict[str, str]) -> Dict[str, str]:
     env["PWD"] = from_native(os.getcwd())
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [from_native(BUNDLE), env.get("PYTHONPATH")]))
-    # So that `python` inside a shell script is the job's interpreter too.
-    programs = from_native(os.path.dirname(sys.executable))
-    path = env.get("PATH", os.defpath)
-    if programs not in path.split(os.pathsep):
-        env["PATH"] = programs + os.pathsep + path
+    env["PATH"] = job_path(env.get("PATH", os.defpath))
     return env
+
+
+def job_path(path: str) -> str:
+    """Return a PATH on which `python` inside a shell script is the job's interpreter too."""
+    programs = from_native(os.path.dirname(sys.executable))
+    return path if programs in path.split(os.pathsep) else programs + os.pathsep + path

@@ -7,24 +7,27 @@ from collections.abc import Callable, Iterator
 
 from hvdlaunch.launcher.checks.cuda import check_cuda
 from hvdlaunch.launcher.checks.finding import Finding
-from hvdlaunch.launcher.plan.commands import script_of
+from hvdlaunch.launcher.plan.commands import names_an_interpreter, script_of
 from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan
 from hvdlaunch.launcher.ranges import fold
 from hvdlaunch.shared.protocol.facts import Package
 
 
 def check_software(plan: LaunchPlan) -> Iterator[Finding]:
+    is_named = names_an_interpreter(plan.spec.command)
+    otherwise = ", or start the command with `python`" if is_named else ", or set --python"
     for host in plan.hosts:
         facts = host.facts
         setup = "run `hvdlaunch setup" + " --gpu" * bool(host.gpus)
-        setup += f" --python {facts.python}`" if host.spec.is_local else " --hosts HOSTS`"
+        setup += " --hosts HOSTS" * (not host.spec.is_local)
+        setup += f" --python {facts.python}`" if host.spec.is_local or is_named else "`"
         if missing := [
             name
             for name in ("TensorFlow", "Horovod")
             if name.lower() in {*facts.needs} - {*facts.packages}
         ]:
             message = f"{facts.python} has no {' and no '.join(missing)}"
-            yield Finding(host.name, "software", "error", message, setup + ", or set --python")
+            yield Finding(host.name, "software", "error", message, setup + otherwise)
         tensorflow, horovod = (
             facts.packages.get(name) if name in facts.needs else None
             for name in ("tensorflow", "horovod")

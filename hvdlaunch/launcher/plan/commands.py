@@ -8,7 +8,7 @@ from hvdlaunch.launcher.plan.model import HostPlan, LaunchPlan, RankPlan
 from hvdlaunch.launcher.plan.placeholders import fill, job_values, rank_values
 from hvdlaunch.launcher.runs.paths import RunPaths
 from hvdlaunch.launcher.spec.arguments import changed, span_of, values_of
-from hvdlaunch.shared.invocation import program_of
+from hvdlaunch.shared.invocation import is_python, program_of
 
 _INTERPRETERS = ("python", "python3")
 BUNDLED = "<hvdlaunch>/hvdlaunch/rank/example/"
@@ -19,6 +19,10 @@ CALLER = ("python", "-m", "hvdlaunch.rank.calling")
 
 def uses_job_interpreter(command: Sequence[str]) -> bool:
     return not command or command[0] in _INTERPRETERS or command[0].endswith(".py")
+
+
+def names_an_interpreter(command: Sequence[str]) -> bool:
+    return not uses_job_interpreter(command) and is_python(command[0])
 
 
 def is_call(command: Sequence[str]) -> bool:

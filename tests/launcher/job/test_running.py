@@ -40,6 +40,20 @@ def test_what_is_missing_is_found_before_the_start(local):
     assert "has no TensorFlow and no Horovod" in local.run("train", "--python", old, status=69).err
 
 
+def test_the_checks_look_at_the_interpreter_that_the_command_names(local):
+    for name in ("full", "empty"):
+        local.spawn(sys.executable, "-m", "venv", "--without-pip", name).finish(0)
+    packages = next(local.folder.glob("full/lib/python*/site-packages")).relative_to(local.folder)
+    local.write(f"{packages}/tensorflow/__init__.py", "WHERE = 'full'")
+    local.write(f"{packages}/sitecustomize.py", "import sys; print('welcome', file=sys.stderr)")
+    local.write("job.py", "import tensorflow as tf\nprint(tf.WHERE)")
+    full, empty = (local.folder / name / "bin/python" for name in ("full", "empty"))
+    assert local.run("train", "--python", empty, "full/bin/python", "job.py").lines() == ["full"]
+    refused = local.run("train", "--python", full, empty, "job.py", status=69)
+    assert f"{empty} has no TensorFlow" in refused.err
+    assert f"setup --python {empty}`, or start the command with `python`" in refused.err
+
+
 def test_a_finished_rank_leaves_nothing_behind(local):
     assert local.run("train", "sh", "-c", "setsid sleep 100 & echo over").lines() == ["over"]
 
