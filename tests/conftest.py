@@ -29,25 +29,39 @@ FURTHER = re.compile(
     r"|test_training\.py.*\[.*(tf_keras|oldest)|auto/test_scaling\.py.*\[.*library"
     r"|other_launchers\[mpirun|test_a_job_that_is_killed_in_each_fit"
 )
-# The longest files, longest first. Started late, one of them would keep a core busy by itself.
-LONGEST = [
-    *(
-        "resume",
-        "training",
-        "fast",
-        "library",
-        "scaling",
-        "files",
-        "slurm",
-        "absences",
-        "contract",
-        "equivalence",
-    ),
-    *("restarts", "blame", "bench", "checks"),
+# The long files, in the order in which they start. Those of rank/ compute and those of launcher/
+# mostly wait, so the two are mixed to keep the cores busy. Short files fill the end.
+LONG_FILES = [
+    "rank/auto/test_resume.py",
+    "rank/test_resume.py",
+    "launcher/job/test_absences.py",
+    "launcher/schedulers/test_slurm.py",
+    "rank/auto/test_training.py",
+    "launcher/transport/test_contract.py",
+    "rank/test_library.py",
+    "launcher/job/test_restarts.py",
+    "launcher/attempt/test_blame.py",
+    "rank/auto/test_fast.py",
+    "launcher/runs/test_files.py",
+    "rank/auto/test_scaling.py",
+    "launcher/transport/test_ssh.py",
+    "launcher/prepare/test_sync.py",
+    "launcher/checks/test_checks.py",
+    "rank/test_mistakes.py",
+    "launcher/tools/test_doctor.py",
+    "launcher/runs/test_runs.py",
+    "launcher/tools/test_bench.py",
+    "rank/test_fast.py",
+    "launcher/runs/test_states.py",
+    "rank/auto/test_files.py",
+    "launcher/runs/test_state_model.py",
+    "rank/test_equivalence.py",
+    "rank/test_horovod_fixes.py",
+    "rank/test_example.py",
 ]
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         site = getattr(item, "callspec", None) and item.callspec.params.get("site")
@@ -55,8 +69,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.services)
         if FURTHER.search(item.nodeid):
             item.add_marker(pytest.mark.further)
-    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST)}
-    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+    yield  # pytest selects by the markers, and groups by the parameters of fixtures.
+    places = {needs.ROOT / "tests" / name: place for place, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 @pytest.fixture(scope="session")
